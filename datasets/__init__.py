@@ -1,0 +1,1 @@
+"""Built-in data, and readers for users' files."""

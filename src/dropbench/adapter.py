@@ -1,0 +1,71 @@
+"""The contract between dropbench and a framework."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, ClassVar, NamedTuple
+
+from dropbench.errors import UsageError
+from dropbench.spec import Array, Model, Weights
+
+
+class Batch(NamedTuple):
+    """The rows of one step. In a stack, each array has a leading axis of models."""
+
+    x: Array  # (rows, inputs) float32
+    y: Array  # (rows,) int64 class numbers for multiclass, else (rows, 1) float32
+    share: Array  # (rows,) each row's share of its model's loss: 1 / rows, or 0 for a row that only fills out a stack
+
+
+class Trace(NamedTuple):
+    """What one training step computed, as NumPy arrays."""
+
+    outputs: list[Array]  # of each layer
+    loss: Any  # the mean over the batch, without any L2 penalty; one for each model of a stack
+    gradients: Weights  # of that loss
+
+
+def each_step(batches: Batch) -> Iterator[Batch]:
+    """The steps of a `Batch` whose arrays have a leading axis of steps."""
+    return map(Batch, *batches)
+
+
+class Adapter(ABC):
+    """One network, or one stack of networks, in one framework. It never scores, splits, times or judges.
+
+    Raise NotImplementedError from `__init__` for a model that you do not support: its checks show as skipped.
+    """
+
+    stacks: ClassVar[bool] = False  # whether weights and batches may have a leading axis of models
+    conventions: ClassVar[tuple[str, ...]] = ()  # declared departures from the spec; see reference/conventions.py
+    packages: ClassVar[tuple[str, ...]] = ()  # imported modules whose versions the results depend on
+
+    @classmethod
+    def use_device(cls, device: str) -> None:
+        """Called once, before any network is built."""
+        if device != "cpu":
+            raise UsageError("it runs on the CPU only; leave out --device")
+
+    @abstractmethod
+    def __init__(self, model: Model, weights: Weights, seed: int) -> None:
+        """Build the network on a copy of `weights`, named as in `model.shapes`. `seed` must fix the masks."""
+
+    @abstractmethod
+    def weights(self) -> Weights:
+        """The current weights and running statistics, once all pending work is done."""
+
+    @abstractmethod
+    def step(self, batch: Batch) -> Trace:
+        """Take one training step with dropout on, and show it."""
+
+    @abstractmethod
+    def forward(self, x: Array) -> list[Array]:
+        """Each layer's output in inference mode."""
+
+    def train(self, batches: Batch) -> None:
+        """Take a step for each entry of the leading axis, and return when they are done. Override it for speed."""
+        for batch in each_step(batches):
+            self.step(batch)
+
+    def predict(self, x: Array) -> Array:
+        """The last layer's output in inference mode. Override it for speed."""
+        return self.forward(x)[-1]

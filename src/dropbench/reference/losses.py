@@ -1,0 +1,46 @@
+"""Losses on raw scores."""
+
+import numpy as np
+
+from dropbench.adapter import Batch
+from dropbench.reference.layers import sigmoid
+from dropbench.reference.rounding import Values, value_of
+from dropbench.spec import Array, Model, Task
+
+
+def log_softmax(scores: Values) -> Values:
+    shifted = scores - value_of(scores).max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def one_hot(labels: Array, classes: int) -> Array:
+    return labels[..., None] == np.arange(classes)
+
+
+def row_losses(task: Task, scores: Values, y: Array) -> Values:
+    """Binary or softmax cross-entropy, or the whole squared error (Gluon halves it)."""
+    match task:
+        case "binary":
+            return (np.maximum(scores, 0) - scores * y + np.log(1 + np.exp(-np.abs(scores))))[..., 0]
+        case "multiclass":
+            return -(log_softmax(scores) * one_hot(y, scores.shape[-1])).sum(-1)
+        case "regression":
+            return np.square(scores - y)[..., 0]
+
+
+def row_gradients(task: Task, scores: Values, y: Array) -> Values:
+    match task:
+        case "binary":
+            return sigmoid(scores) - y
+        case "multiclass":
+            return np.exp(log_softmax(scores)) - one_hot(y, scores.shape[-1])
+        case "regression":
+            return 2 * (scores - y)
+
+
+def loss(model: Model, scores: Values, batch: Batch) -> tuple[Values, Values]:
+    """The mean loss over the batch's real rows, and its gradient."""
+    return (
+        (row_losses(model.task, scores, batch.y) * batch.share).sum(-1),
+        row_gradients(model.task, scores, batch.y) * batch.share[..., None],
+    )

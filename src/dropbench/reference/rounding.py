@@ -1,0 +1,114 @@
+"""Float64 values that carry a bound on the error of computing them in float32 (running error analysis)."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+Values = Any  # a float, an array or a Rounded
+
+EPSILON = float(np.finfo(np.float32).eps)  # twice the error of one rounding, which leaves room for reordering
+TINY = 100 * float(np.finfo(np.float32).tiny)  # frameworks may flush the smallest numbers to zero
+LIBRARY_FUNCTION = 4 * EPSILON  # relative: vectorized exp, log and pow are good to a few units in the last place
+BOUNDED_FUNCTION = 8 * EPSILON  # absolute: tanh, sigmoid and erf are fitted curves, good to a few units at 1
+LOGARITHM = 64 * EPSILON  # absolute: oneDNN's log, behind MXNet's log_softmax, is off by up to 36 ε on exact inputs
+
+
+def summing(terms: int) -> float:
+    """The error of a sum, relative to the sum of its absolute terms. Independent roundings grow as a square root."""
+    return (4 + terms**0.5) * EPSILON
+
+
+class Rounded(NDArrayOperatorsMixin):
+    """A correct float32 program gives `value`, give or take `error`. NumPy's operators and ufuncs work on it."""
+
+    def __init__(self, value: Any, error: Any = 0.0) -> None:
+        self.value = np.asarray(value, dtype=np.float64)
+        self.error = error
+
+    @classmethod
+    def setting(cls, number: float) -> "Rounded":
+        """A number that a framework may store in float32. It matters in 1 - 0.999."""
+        return cls(number, abs(number) * EPSILON / 2)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.value.shape
+
+    def __getitem__(self, index: Any) -> "Rounded":
+        return Rounded(self.value[index], self.error[index] if np.ndim(self.error) else self.error)
+
+    def swapaxes(self, first: int, second: int) -> "Rounded":
+        error = self.error.swapaxes(first, second) if np.ndim(self.error) else self.error
+        return Rounded(self.value.swapaxes(first, second), error)
+
+    def sum(self, axis: int, keepdims: bool = False) -> "Rounded":
+        error = self.error + summing(self.shape[axis]) * np.abs(self.value)
+        return Rounded(self.value.sum(axis, keepdims=keepdims), error.sum(axis, keepdims=keepdims))
+
+    def mean(self, axis: int, keepdims: bool = False) -> "Rounded":
+        return self.sum(axis, keepdims) / self.shape[axis]
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:  # type: ignore[override]
+        if method != "__call__" or options:
+            return NotImplemented
+        given = [operand if isinstance(operand, Rounded) else Rounded(operand) for operand in operands]
+        value = ufunc(*(operand.value for operand in given))
+        if value.dtype == bool:
+            return value
+        error = _ERRORS[ufunc.__name__](value, *given)
+        return Rounded(value, np.broadcast_to(error, value.shape) if np.ndim(error) else error)
+
+
+def value_of(values: Values) -> Any:
+    return values.value if isinstance(values, Rounded) else values
+
+
+def _exact(operand: Rounded) -> bool:
+    return np.ndim(operand.error) == 0 and operand.error == 0
+
+
+def _passed_on(operand: Rounded, slope: Any) -> Any:
+    return 0.0 if _exact(operand) else operand.error * np.abs(slope)
+
+
+def _rounded(value: Any, *inherited: Any) -> Any:
+    error = np.abs(value)
+    error *= EPSILON
+    for part in inherited:
+        if np.ndim(part) or part:
+            error += part
+    return error
+
+
+def _matmul(_: Any, left: Rounded, right: Rounded) -> Any:
+    # Errors of different units (on the left) add in quadrature: absolute sums would compound from layer to layer
+    # until a deep network could not fail. Errors of different rows (on the right) may be alike, and add in full.
+    error = np.abs(left.value) @ (summing(left.shape[-1]) * np.abs(right.value) + right.error)
+    return error if _exact(left) else error + np.sqrt(np.square(left.error) @ np.square(right.value))
+
+
+def _power(value: Any, base: Rounded, exponent: Rounded) -> Any:
+    relative = LIBRARY_FUNCTION + exponent.value * base.error / (base.value + TINY)
+    return value * (relative + _passed_on(exponent, np.log(base.value + TINY)))
+
+
+_ERRORS: dict[str, Callable[..., Any]] = {
+    "add": lambda value, a, b: _rounded(value, a.error, b.error),
+    "subtract": lambda value, a, b: _rounded(value, a.error, b.error),
+    "multiply": lambda value, a, b: _rounded(value, _passed_on(a, b.value), _passed_on(b, a.value)),
+    "divide": lambda value, a, b: _rounded(value, (a.error + _passed_on(b, value)) / np.abs(b.value)),
+    "square": lambda value, a: _rounded(value, a.error * (2 * np.abs(a.value) + a.error)),
+    "sqrt": lambda value, a: _rounded(value, a.error / (np.maximum(value, np.sqrt(a.error)) + TINY)),
+    "matmul": _matmul,
+    "power": _power,
+    "negative": lambda value, a: a.error,
+    "absolute": lambda value, a: a.error,
+    "maximum": lambda value, a, b: np.maximum(a.error, b.error),
+    "exp": lambda value, a: value * (a.error + LIBRARY_FUNCTION),
+    "log": lambda value, a: a.error / a.value + LIBRARY_FUNCTION * np.abs(value) + LOGARITHM,
+    "tanh": lambda value, a: a.error * (1 - value**2) + BOUNDED_FUNCTION,
+    "erf": lambda value, a: 1.13 * a.error * np.exp(-(a.value**2)) + BOUNDED_FUNCTION,
+    "cos": lambda value, a: a.error + LIBRARY_FUNCTION,
+}

@@ -1,0 +1,175 @@
+"""The result folder: `run.json` says what was asked, and `jobs/` holds what each job found. The rest is derived."""
+
+import os
+import platform
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+from typing import Any, Literal
+
+import psutil
+from filelock import FileLock, Timeout
+from pydantic import Field, ValidationError
+
+import dropbench
+from dropbench.dataset import Metric
+from dropbench.errors import UsageError
+from dropbench.experiment import Experiment, explain
+from dropbench.spec import Frozen, Task
+
+MANIFEST = "run.json"
+DERIVED = (
+    *("results.csv", "checks.csv", "curves.csv", "confusion.csv", "classes.csv", "effects.csv", "equivalence.csv"),
+    *("timings.csv", "checks.xml", "report.html", "summary.md"),
+)
+
+
+class JobEntry(Frozen):
+    key: str = Field(pattern=r"^[0-9a-z-]+$")
+    kind: Literal["train", "verify", "timing"]
+    framework: str = ""
+    experiment: str
+    variant: str = ""
+    error: str = "it has not finished; run the same command with the same --out to go on"  # if no result is stored
+
+
+class DataEntry(Frozen):
+    fingerprint: str = Field(pattern=r"^[0-9a-f]+$")
+    task: Task
+    metric: Metric
+    classes: tuple[str, ...]
+    rows: int
+    features: int
+    notes: tuple[str, ...] = ()
+
+
+def machine() -> dict[str, Any]:
+    info = Path("/proc/cpuinfo")
+    names = [line for line in info.read_text().splitlines() if line.startswith("model name")] if info.exists() else []
+    return {
+        "system": f"{platform.system()} {platform.machine()}",
+        "processor": names[0].partition(": ")[2] if names else platform.processor(),
+        "cores": os.cpu_count(),
+        "memory_gb": round(psutil.virtual_memory().total / 2**30),
+    }
+
+
+class Manifest(Frozen):
+    format: Literal[1] = 1
+    kind: Literal["run", "verify", "sweep", "port", "compare"]
+    command: str
+    created: str = Field(default_factory=lambda: datetime.now().astimezone().isoformat(timespec="seconds"))
+    dropbench: str = dropbench.__version__
+    machine: dict[str, Any] = Field(default_factory=machine)
+    seed: int = 0
+    quick: bool = False
+    device: str = "cpu"
+    frameworks: dict[str, dict[str, str]]  # the versions behind each
+    missing: dict[str, str] = Field(default_factory=dict)  # frameworks that could not run, and why
+    experiments: dict[str, Experiment] = Field(default_factory=dict)
+    data: dict[str, DataEntry] = Field(default_factory=dict)
+    jobs: list[JobEntry]
+    notes: list[str] = Field(default_factory=list)
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        return Manifest.model_validate_json((folder / MANIFEST).read_bytes())
+    except OSError:
+        raise UsageError(f"{folder} is not a result folder: it has no {MANIFEST}") from None
+    except ValidationError as error:
+        newer = error.errors()[0]["loc"] == ("format",)
+        cause = "a newer dropbench wrote it; upgrade" if newer else explain(error)[:200]
+        raise UsageError(f"{folder / MANIFEST} cannot be read: {cause}") from None
+
+
+def write_whole(path: Path, content: str | bytes) -> None:
+    """After a crash or on a full disk, the file is either whole or as it was."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def job_path(folder: Path, key: str) -> Path:
+    return folder / "jobs" / f"{key}.npz"
+
+
+def data_path(folder: Path, fingerprint: str) -> Path:
+    return folder / "data" / f"{fingerprint}.npz"
+
+
+def _new_folder(kind: str) -> Path:
+    stem = f"{kind}-{datetime.now():%Y%m%d-%H%M%S}"
+    for number in count(1):
+        folder = Path("reports", stem if number == 1 else f"{stem}-{number}")
+        try:
+            folder.mkdir(parents=True)
+            break
+        except FileExistsError:
+            continue
+    return folder
+
+
+@contextmanager
+def claimed(out: str | Path | None, kind: str) -> Iterator[Path]:
+    """A folder that no other run writes to meanwhile: `out`, or a new one under reports/."""
+    try:
+        folder = _new_folder(kind) if out is None else Path(out)
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+        lock = FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise UsageError(f"another run is writing to {folder}; wait for it, or choose another --out") from None
+    except OSError as error:
+        raise UsageError(f"cannot write to {out or 'reports'}: {error.strerror}; choose another --out") from None
+    with lock:
+        yield folder
+
+
+def begin(folder: Path, manifest: Manifest, overwrite: bool, also: tuple[str, ...] = ()) -> None:
+    """Write the manifest, unless that would lose what the folder holds. `also` names other files to be written."""
+    advice = "choose another --out, or add --overwrite"
+    wanted = {job.key for job in manifest.jobs}
+    if (folder / MANIFEST).exists():
+        earlier = read_manifest(folder)
+        stored = [job for job in earlier.jobs if job_path(folder, job.key).exists()]
+        lost = [job for job in stored if job.key not in wanted]
+        if not overwrite and (reason := _difference(earlier, manifest, [job for job in lost if job.kind != "timing"])):
+            raise UsageError(f"{folder} holds results {reason}; {advice}")
+        for job in stored if overwrite else lost:
+            job_path(folder, job.key).unlink()
+    elif not overwrite and (taken := [name for name in (*DERIVED, *also) if (folder / name).exists()]):
+        raise UsageError(f"{folder / taken[0]} exists; {advice}")
+    for name in DERIVED:  # an old verdict must not stand beside a run that stops halfway
+        (folder / name).unlink(missing_ok=True)
+    write_manifest(folder, manifest)
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    write_whole(folder / MANIFEST, manifest.model_dump_json(indent=1))
+
+
+def _difference(earlier: Manifest, now: Manifest, lost: list[JobEntry]) -> str | None:
+    if not lost:
+        fewer = [name for name, old in earlier.experiments.items() if old.repeats > now.experiments.get(name, old).repeats]
+        return f"with more repeats of {fewer[0]}" if fewer else None
+    job = lost[0]
+    differences = {
+        f"of `dropbench {earlier.kind}`": earlier.kind != now.kind,
+        "with another seed": earlier.seed != now.seed,
+        "with another --quick setting": earlier.quick != now.quick,
+        f"for {job.framework}, which this run lacks": job.framework not in now.frameworks,
+        f"from other versions or code of {job.framework}": earlier.frameworks.get(job.framework) != now.frameworks.get(job.framework),
+        f"for {job.experiment} on other data": job.experiment in now.data and earlier.data.get(job.experiment) != now.data[job.experiment],
+    }
+    return next((reason for reason, holds in differences.items() if holds), f"for {job.experiment} that this run would lose")

@@ -1,0 +1,1 @@
+"""Processes that host one framework each. The parent imports no framework."""

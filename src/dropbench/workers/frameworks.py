@@ -1,0 +1,65 @@
+"""How users name a framework: `torch`, `old=torch@PYTHON`, `my_port.py`, `my_port.py:Class`, or an adapter class."""
+
+import inspect
+import os
+import re
+import shutil
+import tokenize
+from collections.abc import Iterable
+from importlib.metadata import entry_points
+from pathlib import Path
+
+from dropbench.adapter import Adapter
+from dropbench.errors import UsageError
+from dropbench.spec import Frozen
+
+DEFAULT_FRAMEWORKS = ("torch", "keras", "mxnet")
+FrameworkName = str | Path | type[Adapter]
+
+
+class Framework(Frozen):
+    label: str  # what the results call it
+    target: str  # an installed adapter's name, or 'file.py:Class'
+    source: str | None = None  # the text of that file
+    python: str | None = None
+    device: str = "cpu"
+
+
+def installed_frameworks() -> list[str]:
+    names = entry_points(group="dropbench.adapters").names
+    return [*DEFAULT_FRAMEWORKS, *sorted(names - set(DEFAULT_FRAMEWORKS))]
+
+
+def parse_framework(name: FrameworkName, device: str = "cpu") -> Framework:
+    if isinstance(name, type):
+        file = getattr(inspect.getmodule(name), "__file__", None)
+        if file is None or name.__qualname__ != name.__name__:
+            raise UsageError(f"{name.__name__} runs in a process of its own; define it at the top level of a .py file")
+        name = f"{file}:{name.__name__}"
+    label, target, python = "", str(name).strip(), ""
+    if parts := re.fullmatch(r"(?:([\w.+-]+)=)?(.+?\.py(?::\w+)?|[\w-]+)(?:@(.+))?", target):
+        label, target, python = parts.groups("")
+    if python:
+        if not (found := shutil.which(os.path.expanduser(python))):
+            raise UsageError(f"--frameworks: no interpreter at {python}")
+        python = os.path.abspath(found)  # not resolved: a virtual environment's interpreter is a link
+    if user_file := re.fullmatch(r"(.+\.py)(?::(\w+))?", target):
+        path, chosen = Path(user_file[1]), user_file[2] or ""
+        try:
+            with tokenize.open(path) as text:
+                source = text.read()
+        except (OSError, SyntaxError, UnicodeDecodeError) as error:
+            raise UsageError(f"the adapter {path} cannot be read: {error}") from None
+        target = f"{path.resolve()}:{chosen}"
+        return Framework(label=label or chosen or path.stem, target=target, source=source, python=python or None, device=device)
+    if (target := target.lower()) not in installed_frameworks():
+        raise UsageError(f"no framework {target!r}; choose from {', '.join(installed_frameworks())}, or give a .py file")
+    return Framework(label=label or target, target=target, python=python or None, device=device)
+
+
+def parse_frameworks(names: Iterable[FrameworkName], device: str = "cpu") -> list[Framework]:
+    frameworks = list(dict.fromkeys(parse_framework(name, device) for name in names))
+    labels = [framework.label for framework in frameworks]
+    if twice := [label for label in labels if labels.count(label) > 1]:
+        raise UsageError(f"two frameworks are called {twice[0]!r}; label one, as in old={twice[0]}@PYTHON")
+    return frameworks

@@ -1,0 +1,85 @@
+"""Workers on this machine, started on demand and kept for the next job."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+from dropbench.dataset import Dataset
+from dropbench.errors import JobError
+from dropbench.workers.frameworks import Framework
+from dropbench.workers.process import Progress, Worker
+
+PATIENCE = 120.0  # seconds of silence after which a worker counts as hung
+
+
+class Pool:
+    def __init__(self, patience: float = PATIENCE) -> None:
+        self.patience = patience
+        self.workers: set[Worker] = set()
+        self.idle: list[Worker] = []
+        self.lock = threading.Lock()
+        self.closed = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self.lock:
+            self.closed = True
+            for worker in self.workers:
+                worker.process.kill()
+            for worker in self.workers:
+                worker.close()
+
+    @property
+    def cores(self) -> int:
+        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+    def describe(self, framework: Framework) -> dict[str, Any]:
+        with self._worker(framework) as worker:
+            return worker.describe()
+
+    def call(
+        self,
+        framework: Framework,
+        function: str,
+        arguments: dict[str, Any],
+        data: Dataset | None = None,
+        progress: Progress | None = None,
+        versions: dict[str, str] | None = None,
+    ) -> Any:
+        """Run `dropbench.<function>(host, **arguments)` in a worker, which must have `versions` if they are given."""
+        with self._worker(framework) as worker:
+            if versions not in (None, found := worker.describe()["versions"]):
+                raise JobError(f"this worker has other versions than the run began with: {found}")
+            return worker.call(function, arguments, data, progress)
+
+    def on_one_machine(self, function: Callable[..., Any], *arguments: Any, data: Dataset) -> Any:
+        """Call `function(pool, data, *arguments)` with a pool whose workers share a machine."""
+        return function(self, data, *arguments)
+
+    @contextmanager
+    def _worker(self, framework: Framework) -> Iterator[Worker]:
+        with self.lock:
+            if self.closed:
+                raise JobError("the run was stopped")
+            worker = next((each for each in reversed(self.idle) if each.framework == framework and each.alive), None)
+            if worker:
+                self.idle.remove(worker)
+            else:
+                self._keep_one_idle_each()
+                self.workers.add(worker := Worker(framework, self.patience))
+        try:
+            yield worker
+        finally:
+            with self.lock:
+                self.idle.append(worker)
+
+    def _keep_one_idle_each(self) -> None:
+        kept = {worker.framework: worker for worker in self.idle if worker.alive}
+        for worker in set(self.idle) - set(kept.values()):
+            worker.close()
+            self.workers.remove(worker)
+        self.idle = list(kept.values())
