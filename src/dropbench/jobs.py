@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from importlib.metadata import entry_points
 from typing import Any
 
 import psutil
@@ -23,6 +24,7 @@ from dropbench.workers.frameworks import Framework
 
 # Rough speeds. They order the jobs, size the progress bars and size the timed rounds, and never enter a result.
 STEP_SECONDS, VALUE_SECONDS, MULTIPLICATION_SECONDS = 1.5e-4, 6e-9, 6e-11
+FUNCTIONS = {"train": "training:train", "verify": "checks.probe:verify", "defaults": "probes:measure"}
 
 
 def step_seconds(model: Model, models: int = 1) -> float:
@@ -33,17 +35,30 @@ def step_seconds(model: Model, models: int = 1) -> float:
 @dataclass(frozen=True)
 class Job:
     key: str  # a digest of all that the result depends on
-    kind: str  # train or verify
+    kind: str  # a key of FUNCTIONS
     framework: Framework
     experiment: str
     variant: str
     seconds: float  # a rough guess
-    data: Dataset
+    data: Dataset | None
     arguments: Callable[[], dict[str, Any]]
 
     @property
     def function(self) -> str:
-        return {"train": "training:train", "verify": "checks.probe:verify"}[self.kind]
+        return FUNCTIONS[self.kind]
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def defaults_jobs(running: dict[Framework, Any]) -> list[Job]:
+    probed = entry_points(group="dropbench.defaults").names
+    return [
+        Job(digest("defaults", each.label, found["versions"]), "defaults", each, "", "", 0.3, None, partial(dict, name=each.target))
+        for each, found in running.items()
+        if each.target in probed
+    ]
 
 
 class Study:
@@ -64,7 +79,7 @@ class Study:
 
     def key(self, *parts: Any) -> str:
         identity = [self.experiment.name, self.experiment.split.model_dump(), self.data.fingerprint, self.data.train_rows]
-        return hashlib.sha256(json.dumps([*identity, self.seed, *parts], sort_keys=True).encode()).hexdigest()[:24]
+        return digest(*identity, self.seed, *parts)
 
     def jobs(self, framework: Framework, description: dict[str, Any], train: bool, full: bool) -> Iterator[Job]:
         for variant, recipe in self.recipes.items():
@@ -102,16 +117,16 @@ class Study:
         return {"recipe": recipe, "members": list(map(self.splits.member, places)), "seed": self.seed}
 
 
-def workers_that_fit(studies: list[Study], frameworks: int, train: bool, wanted: int) -> int:
+def workers_that_fit(studies: list[Study], frameworks: int, train: bool) -> int:
     """Refuses a request that does not fit in memory even with one worker."""
-    largest, results = zip(*(study.memory(frameworks, train) for study in studies), strict=True)
+    largest, results = zip((0, 0), *(study.memory(frameworks, train) for study in studies), strict=True)
     free, each = psutil.virtual_memory().available, max(largest) + 700e6  # a framework, imported
     if (needed := each + sum(results)) > free:
         raise UsageError(
             f"this needs about {needed / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is free; "
             "use a smaller network or batch, or fewer repeats"
         )
-    return max(1, min(wanted, int((free - sum(results)) // each)))
+    return int((free - sum(results)) // each)
 
 
 def run_jobs(jobs: list[Job], workers: int, run: Callable[[Job], Any]) -> Iterator[tuple[Job, Any]]:

@@ -2,9 +2,9 @@
 
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,7 +14,7 @@ from dropbench import store, timing
 from dropbench.dataset import Dataset, load_dataset
 from dropbench.errors import JobError, UsageError
 from dropbench.experiment import Experiment, explain
-from dropbench.jobs import Job, Study, run_jobs, workers_that_fit
+from dropbench.jobs import Job, Study, defaults_jobs, run_jobs, workers_that_fit
 from dropbench.progress import Bars
 from dropbench.spec import Frozen
 from dropbench.workers.cluster import Cluster
@@ -89,62 +89,62 @@ def start_frameworks(pool: Pool, frameworks: list[Framework], at_once: int) -> t
     return running, missing
 
 
-def execute(kind: Any, words: list[str], studies: list[Study], options: Options, full: bool = False) -> Path:
-    """Do what `dropbench <kind> <words>` asks, and return the result folder."""
-    named, train = options.named_frameworks(), kind != "verify"
+@contextmanager
+def executed(kind: Any, words: list[str], studies: list[Study], options: Options, full: bool = False) -> Iterator[Path]:
+    """Do what `dropbench <kind> <words>` asks, and give the result folder while no other run can write to it."""
+    named, train = options.named_frameworks(), kind in ("run", "sweep")
     frameworks = parse_frameworks(named or DEFAULT_FRAMEWORKS, options.device)
     timed = train and options.timing
-    fitting = workers_that_fit(studies, len(frameworks), train, sys.maxsize)
+    fitting = workers_that_fit(studies, len(frameworks), train)
     pool = Cluster(options.scheduler, options.timeout) if options.scheduler else Pool(options.timeout)
-    with pool, Bars(options.progress) as bars:
-        workers = options.jobs or pool.cores
-        workers = workers if options.scheduler else min(workers, fitting)
-        bars.say("starting " + ", ".join(framework.label for framework in frameworks))
-        # An import is timed only when it has the machine to itself.
-        running, missing = start_frameworks(pool, frameworks, at_once=1 if timed else len(frameworks))
-        if missing and (named or not running or options.device != "cpu"):
-            raise UsageError("\n".join(f"{label} cannot run: {reason}" for label, reason in missing.items()))
-        jobs = [job for study in studies for each in running for job in study.jobs(each, running[each], train, full)]
-        versions = {framework.label: description["versions"] for framework, description in running.items()}
-        timings = {_timing_entry(study, versions, options): study for study in studies if timed}
-        manifest = store.Manifest(
-            kind=kind,
-            command=shlex.join(["dropbench", kind, *words, *options.flags()]),
-            seed=options.seed,
-            quick=options.quick,
-            device=options.device,
-            frameworks=versions,
-            missing=missing,
-            experiments={study.experiment.name: study.experiment for study in studies},
-            data={study.experiment.name: _data_entry(study.data) for study in studies},
-            jobs=[*map(_job_entry, jobs), *timings],
-        )
-        with store.claimed(options.out, kind) as folder:
+    with ExitStack() as claim:
+        with pool, Bars(options.progress) as bars:
+            workers = min(options.jobs or pool.cores, sys.maxsize if options.scheduler else fitting)
+            bars.say("starting " + ", ".join(framework.label for framework in frameworks))
+            # An import is timed only when it has the machine to itself.
+            running, missing = start_frameworks(pool, frameworks, at_once=1 if timed else len(frameworks))
+            if missing and (named or not running or options.device != "cpu"):
+                raise UsageError("\n".join(f"{label} cannot run: {reason}" for label, reason in missing.items()))
+            jobs = [job for study in studies for each in running for job in study.jobs(each, running[each], train, full)]
+            jobs += defaults_jobs(running)
+            versions = {framework.label: description["versions"] for framework, description in running.items()}
+            timings = {_timing_entry(study, versions, options): study for study in studies if timed}
+            manifest = store.Manifest(
+                kind=kind,
+                command=shlex.join(["dropbench", kind, *words, *options.flags()]),
+                **options.model_dump(include={"seed", "quick", "device"}),
+                frameworks=versions,
+                missing=missing,
+                experiments={study.experiment.name: study.experiment for study in studies},
+                data={study.experiment.name: _data_entry(study.data) for study in studies},
+                jobs=[*map(_job_entry, jobs), *timings],
+            )
+            folder = claim.enter_context(store.claimed(options.out, kind))
             store.begin(folder, manifest, options.overwrite)
             for data in (study.data for study in studies if train):
                 plane = {"x": data.x} if data.x.shape[1] == 2 else {}  # for decision boundaries
                 store.write_whole(store.data_path(folder, data.fingerprint), pack({"y": data.y} | plane))
-            pending = [job for job in jobs if not store.job_path(folder, job.key).exists()]
-            bars.plan(pending, reused=len(jobs) - len(pending), folder=folder)
-            errors = _work(pool, pending, workers, versions, folder, bars)
+            errors = _work(pool, jobs, workers, versions, folder, bars)
             for entry, study in timings.items():
                 if not store.job_path(folder, entry.key).exists():
                     bars.say(f"timing {entry.experiment}")
                     errors |= _time(pool, list(running), study, entry, options, folder)
-            entries = [entry.replace(error=errors.get(entry.key, entry.error)) for entry in manifest.jobs]
+            entries = [entry.replace(error=errors.get(entry.key, "")) for entry in manifest.jobs]
             store.write_manifest(folder, manifest.replace(jobs=entries))
-    return folder
+        yield folder
 
 
 def _work(pool: Pool, jobs: list[Job], workers: int, versions: dict, folder: Path, bars: Bars) -> dict[str, str]:
-    """Store each job's result, and return the errors of those that failed."""
+    """Do the jobs that are not stored yet, and return the errors of those that failed."""
+    pending = [job for job in jobs if not store.job_path(folder, job.key).exists()]
+    bars.plan(pending, reused=len(jobs) - len(pending), folder=folder)
 
     def run(job: Job) -> Any:
         expected = versions[job.framework.label]
         return pool.call(job.framework, job.function, job.arguments(), job.data, lambda done: bars.advance(job, done), expected)
 
     errors = {}
-    with closing(run_jobs(jobs, workers, run)) as finished:
+    with closing(run_jobs(pending, workers, run)) as finished:
         for job, outcome in finished:
             if isinstance(outcome, JobError):
                 errors[job.key] = str(outcome)

@@ -29,11 +29,11 @@ DERIVED = (
 
 class JobEntry(Frozen):
     key: str = Field(pattern=r"^[0-9a-z-]+$")
-    kind: Literal["train", "verify", "timing"]
+    kind: Literal["train", "verify", "timing", "defaults"]
     framework: str = ""
-    experiment: str
+    experiment: str = ""
     variant: str = ""
-    error: str = "it has not finished; run the same command with the same --out to go on"  # if no result is stored
+    error: str = ""
 
 
 class DataEntry(Frozen):
@@ -59,7 +59,7 @@ def machine() -> dict[str, Any]:
 
 class Manifest(Frozen):
     format: Literal[1] = 1
-    kind: Literal["run", "verify", "sweep", "port", "compare"]
+    kind: Literal["run", "verify", "sweep", "port", "compare", "defaults"]
     command: str
     created: str = Field(default_factory=lambda: datetime.now().astimezone().isoformat(timespec="seconds"))
     dropbench: str = dropbench.__version__
@@ -89,7 +89,7 @@ def read_manifest(folder: Path) -> Manifest:
 def write_whole(path: Path, content: str | bytes) -> None:
     """After a crash or on a full disk, the file is either whole or as it was."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:
             file.write(content.encode() if isinstance(content, str) else content)
@@ -144,12 +144,14 @@ def begin(folder: Path, manifest: Manifest, overwrite: bool, also: tuple[str, ..
         earlier = read_manifest(folder)
         stored = [job for job in earlier.jobs if job_path(folder, job.key).exists()]
         lost = [job for job in stored if job.key not in wanted]
-        if not overwrite and (reason := _difference(earlier, manifest, [job for job in lost if job.kind != "timing"])):
+        if not overwrite and (reason := _difference(earlier, manifest, [job for job in lost if job.kind in ("train", "verify")])):
             raise UsageError(f"{folder} holds results {reason}; {advice}")
         for job in stored if overwrite else lost:
             job_path(folder, job.key).unlink()
     elif not overwrite and (taken := [name for name in (*DERIVED, *also) if (folder / name).exists()]):
         raise UsageError(f"{folder / taken[0]} exists; {advice}")
+    for partial in folder.glob("jobs/.*.partial"):  # left by a run that was killed
+        partial.unlink()
     for name in DERIVED:  # an old verdict must not stand beside a run that stops halfway
         (folder / name).unlink(missing_ok=True)
     write_manifest(folder, manifest)

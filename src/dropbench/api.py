@@ -1,0 +1,76 @@
+"""The public functions. The command line and asv are thin callers of these."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import pandas as pd
+
+from dropbench import runner, store
+from dropbench.experiment import DEFAULT_EXPERIMENTS, Experiment, load_experiment
+from dropbench.reporting import answers
+from dropbench.reporting.page import write_report
+from dropbench.results import Results
+from dropbench.runner import Options
+from dropbench.workers.frameworks import FrameworkName, installed_frameworks, parse_frameworks
+from dropbench.workers.pool import Pool
+
+ExperimentName = str | Path | Experiment
+
+
+def run(*experiments: ExperimentName, **options: Any) -> Results:
+    """Check, train and time experiments (by default sonar, circles and mnist), and write a result folder.
+
+    The options are those of the command line: see `dropbench.runner.Options`.
+    """
+    return _study("run", experiments, DEFAULT_EXPERIMENTS, Options.parse(options))
+
+
+def verify(*experiments: ExperimentName, full: bool = False, **options: Any) -> Results:
+    """Run the checks alone. With `full`, shadow each variant's whole training and not a short one."""
+    parsed = Options.parse(options)
+    default = ("audit", *(["features"] if parsed.adapter else []), *DEFAULT_EXPERIMENTS)
+    return _study("verify", experiments, default, parsed, full)
+
+
+def assert_parity(adapter: FrameworkName, *experiments: ExperimentName, **options: Any) -> None:
+    """For a test suite: verify your adapter, and raise AssertionError with the causes unless all holds."""
+    __tracebackhide__ = True
+    with TemporaryDirectory() as folder:
+        results = verify(*experiments, **{"adapter": adapter, "out": folder} | options)
+        if not results.ok:
+            causes = [f"{each.cause} {each.fix} ({each.evidence})" for each in answers.failures(results)]
+            raise AssertionError("\n".join(causes or results.checks.cause[results.checks.status == "skipped"].unique()))
+
+
+def defaults(**options: Any) -> Results:
+    """Measure what each framework does when left alone. The table is the result's `defaults`."""
+    return _study("defaults", (), (), Options.parse(options))
+
+
+def report(folder: str | Path, history: str | Path | None = None) -> Results:
+    """Redraw a result folder's report and tables, with the history in an asv results folder (by default .asv/results)."""
+    store.read_manifest(Path(folder))  # before a lock is left in a folder that is not ours
+    with store.claimed(folder, "") as claimed:
+        return write_report(claimed, None if history is None else Path(history))
+
+
+def frameworks(names: Sequence[FrameworkName] = ()) -> pd.DataFrame:
+    """Each framework with its versions, or the reason that it cannot run."""
+    wanted = parse_frameworks(names or installed_frameworks())
+    with Pool() as pool:
+        running, missing = runner.start_frameworks(pool, wanted, len(wanted))
+    versions = {each.label: {name: v for name, v in running[each]["versions"].items() if name not in ("dropbench", "code")} for each in running}
+    rows = [
+        (each.label, each in running, missing.get(each.label) or ", ".join(map(" ".join, versions[each.label].items())))
+        for each in wanted
+    ]
+    return pd.DataFrame(rows, columns=["framework", "runs", "details"])
+
+
+def _study(kind: str, given: Sequence[ExperimentName], default: Sequence[str], options: Options, full: bool = False) -> Results:
+    experiments = [load_experiment(name) for name in given or default]
+    words = [f"{name.name}.toml" if isinstance(name, Experiment) else str(name) for name in given] + ["--full"] * full
+    with runner.executed(kind, words, runner.prepare(experiments, options), options, full) as folder:
+        return write_report(folder)

@@ -1,0 +1,146 @@
+"""The command line. It imports nothing heavy until the arguments are parsed."""
+
+import argparse
+import shutil
+import signal
+import sys
+from typing import Any
+
+import dropbench
+from dropbench.errors import JobError, UsageError
+
+
+def _add_output(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--out", metavar="DIR", help="the result folder (default: a new one under reports/)")
+    command.add_argument("--overwrite", action="store_true", help="replace the results that DIR holds")
+
+
+def _add_frameworks(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--frameworks", metavar="A,B", help="of torch, keras, mxnet and numpy, each as [LABEL=]NAME[@PYTHON]")
+
+
+def _add_study(command: argparse.ArgumentParser, trains: bool = True) -> None:
+    _add_frameworks(command)
+    _add_output(command)
+    add = command.add_argument
+    add("--adapter", metavar="FILE.py", action="append", help="your own adapter; it runs alone unless --frameworks is given")
+    add("--repeats", metavar="N", type=int, help="repeats of each variant" if trains else argparse.SUPPRESS)
+    add("--seed", metavar="N", type=int, help="fixes splits, weights, batches and masks (default: 0)")
+    add("--jobs", metavar="N", type=int, help="workers at a time (default: one for each core); never changes a number")
+    add("--quick", action="store_true", help="one repeat of a twentieth of the epochs")
+    add("--device", choices=("cpu", "cuda"), help="default: cpu")
+    add("--scheduler", metavar="ADDRESS", help="send the jobs to this Dask cluster")
+    add("--timeout", metavar="SECONDS", type=float, help="silence after which a worker counts as hung (default: 120)")
+    add("--junit", metavar="FILE", help="copy the checks' JUnit XML here")
+    if trains:
+        add("--no-timing", dest="timing", action="store_false", help="skip the timed rounds that rank the frameworks")
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(
+        prog="dropbench",
+        description=dropbench.__doc__,
+        epilog="Exit status: 0 all holds; 1 a check or a job failed; 2 the call or its input is wrong.",
+    )
+    top.add_argument("--version", action="version", version=f"dropbench {dropbench.__version__}")
+    commands = top.add_subparsers(dest="command", metavar="COMMAND", required=True)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary, argument_default=argparse.SUPPRESS)
+
+    run = command("run", "train experiments in each framework, prove parity and write a report")
+    verify = command("verify", "run the checks alone")
+    for each in (run, verify):
+        each.add_argument("positional", metavar="EXPERIMENT", nargs="*", help="a name from `dropbench list`, or a TOML file")
+        _add_study(each, trains=each is run)
+    verify.add_argument("--full", action="store_true", help="shadow every step of the whole training")
+
+    sweep = command("sweep", "find out whether dropout helps on your data, and at what rate")
+    add = sweep.add_argument
+    add("positional", metavar="DATA", nargs=1, help="a table, or a folder with a folder of images for each class")
+    add("--target", metavar="COLUMN", help="what to predict (default: the last column)")
+    add("--rates", metavar="R,R", help="default: 0,0.2,0.5,0.8")
+    add("--placement", metavar="P,P", help="of hidden, input and both (default: hidden)")
+    add("--width", metavar="N,N", help="units in each hidden layer")
+    add("--vary", metavar="FIELD=A,B", action="append", help="any field of the spec, such as optimizer.l2=0,0.01")
+    add("--task", choices=("classification", "regression"), help="default: told from the target")
+    add("--test", metavar="FILE", help="a separate test table, in place of folds")
+    add("--group", metavar="COLUMN", help="keep rows with the same value in one fold")
+    add("--ignore", metavar="COLUMN", action="append", help="leave this column out")
+    add("--header", action=argparse.BooleanOptionalAction, help="whether the table has column names (default: told from it)")
+    add("--decimal", choices=(".", ","), help="the table's decimal mark (default: told from it)")
+    add("--sheet", metavar="NAME", help="of a workbook with several")
+    add("--folds", metavar="N", type=int, help="default: 5")
+    add("--epochs", metavar="N", type=int, help="default: by the size of the data")
+    add("--backbone", metavar="NAME", help="for images: a Hugging Face name or a local folder")
+    _add_study(sweep)
+
+    port = command("port", "move a trained model to another framework, and prove the move")
+    port.add_argument("positional", metavar="MODEL", nargs=1, help="*-symbol.json, .keras, .h5 or file.py:name")
+    port.add_argument("--to", required=True, choices=("torch", "keras", "mxnet"))
+    port.add_argument("--weights", metavar="FILE", help="a .params file, a state dict or safetensors")
+    compare = command("compare", "say whether two trained models are the same network, and if not, why")
+    compare.add_argument("positional", metavar="MODEL", nargs=2, help="as for port, or a folder that port wrote")
+    compare.add_argument("--weights", metavar="FILE", action="append", help="for each model that needs it, in order")
+    for each in (port, compare):
+        each.add_argument("--data", metavar="FILE", help="your own inputs to prove it on: a table, .npy or .npz")
+        each.add_argument("--frameworks", metavar="NAME@PYTHON", help="frameworks that have an interpreter of their own")
+        _add_output(each)
+
+    report = command("report", "redraw a result folder's report, without training")
+    report.add_argument("positional", metavar="DIR", nargs=1)
+    report.add_argument("--history", metavar="DIR", help="asv's results, to draw too (default: .asv/results)")
+    command("diff", "compare two result folders").add_argument("positional", metavar="DIR", nargs=2, help="old, then new")
+    defaults = command("defaults", "measure what each framework does when left alone")
+    _add_frameworks(defaults)
+    _add_output(defaults)
+    _add_frameworks(command("list", "show the experiments, and the frameworks with their versions"))
+    return top
+
+
+def _list(frameworks: str = "") -> None:
+    from dropbench.experiment import builtin_experiments
+    from dropbench.reporting.terminal import print_table
+
+    found = dropbench.frameworks(frameworks.split(",") if frameworks else ())
+    experiments = map(dropbench.load_experiment, builtin_experiments())
+    print_table([["experiment", "about"], *([each.name, each.description] for each in experiments)])
+    print_table([["framework", "versions"], *([name, text if runs else f"cannot run: {text}"] for name, runs, text in found.to_numpy())])
+
+
+def _dispatch(command: str, positional: Any = (), junit: str | None = None, **options: Any) -> bool:
+    """Whether all holds."""
+    from dropbench.reporting.terminal import print_results, print_table
+
+    if command == "list":
+        _list(**options)
+        return True
+    if command in ("run", "verify", "sweep"):
+        options["progress"] = True
+    outcome = getattr(dropbench, command)(*positional, **options)
+    if command == "diff":
+        if len(outcome):
+            print_table([list(outcome), *outcome.to_numpy().tolist()])
+        else:
+            print("Nothing changed beyond noise.")
+        return not (outcome.verdict == "worse").any()
+    print_results(outcome)
+    if junit:
+        shutil.copyfile(outcome.folder / "checks.xml", junit)
+    return outcome.ok
+
+
+def main(arguments: list[str] | None = None) -> int:
+    options = vars(parser().parse_args(arguments))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return 0 if _dispatch(**options) else 1
+    except (UsageError, JobError) as error:
+        print(f"dropbench: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except OSError as error:
+        print(f"dropbench: {error}. Finished jobs are kept: mend this, and run again with the same --out.", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("dropbench: stopped. Finished jobs are kept: to go on, run again with their folder as --out.", file=sys.stderr)
+        return 130

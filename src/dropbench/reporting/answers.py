@@ -1,0 +1,243 @@
+"""The report's questions, answered in sentences that are computed from the results."""
+
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple
+
+import pandas as pd
+
+from dropbench import statistics
+from dropbench.results import ALL, Results
+
+METRICS = {"accuracy": "accuracy", "balanced_accuracy": "balanced accuracy", "r2": "R²"}
+INFERENCE_CHECKS = ("inference_dropout", "inference_repeat", "inference_no_dropout")
+QUICK = "Quick run: training was cut to a twentieth of its epochs, so these are not the experiments' real scores."
+
+
+class Answer(NamedTuple):
+    question: str
+    tone: Literal["good", "bad", "open", "plain"]
+    headline: str
+    details: list[str]
+
+
+class Failure(NamedTuple):
+    framework: str
+    cause: str
+    fix: str
+    evidence: str
+    count: int  # type: ignore[assignment]
+
+
+def listed(words: Iterable[str]) -> str:
+    *first, last = list(dict.fromkeys(words)) or [""]
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def sentence(text: str) -> str:
+    return text[:1].upper() + text[1:].rstrip(".") + "." if text else ""
+
+
+def score(value: float, metric: str) -> str:
+    return "–" if pd.isna(value) else f"{value:.3f}" if metric == "r2" else f"{value:.{2 if value > 0.97 else 1}%}"
+
+
+def points(value: float, metric: str) -> str:
+    return f"{value:+.3f}" if metric == "r2" else f"{100 * value:+.{2 if abs(value) < 0.002 else 1}f}"
+
+
+def seconds(value: float) -> str:
+    if pd.isna(value):
+        return "–"
+    unit, factor = ("s", 1) if value >= 0.1 else ("ms", 1e3) if value >= 1e-3 else ("µs", 1e6)
+    return f"{value * factor:,.0f} {unit}" if value * factor >= 100 else f"{value * factor:.3g} {unit}"
+
+
+def figures(check: Any) -> str:
+    return "" if pd.isna(check.measured) or pd.isna(check.limit) else f"{check.measured:.3g} against a limit of {check.limit:.3g}"
+
+
+def failures(results: Results) -> list[Failure]:
+    """One entry for each framework and cause, with the earliest evidence. Named causes come first."""
+    failed = results.checks[results.checks.status == "fail"]
+    found = []
+    for (framework, cause), group in failed.groupby(["framework", "cause"], sort=False):
+        first = next(group.sort_values("step", kind="stable").itertuples())
+        place = [" ".join(dict.fromkeys((first.experiment, first.variant))).strip(), first.subject]
+        place += ["" if pd.isna(first.step) else f"step {first.step}", first.where, figures(first)]
+        evidence = f"{first.check}: " + ", ".join(filter(None, place))
+        found.append(Failure(framework, sentence(cause), sentence(first.fix), evidence, len(group)))
+    return sorted(found, key=lambda failure: not failure.fix)
+
+
+def answers(results: Results) -> list[Answer]:
+    kind = results.manifest.kind
+    if kind == "defaults":
+        return []
+    if kind in ("port", "compare"):
+        return [_same_network(results), _inference(results)]
+    checked = [_agreement(results), _inference(results)]
+    if kind == "verify":
+        return checked
+    return [_effects(results), *checked, _speed(results)] if kind == "sweep" else [*checked, _effects(results), _speed(results)]
+
+
+def _same_network(results: Results) -> Answer:
+    checks, question = results.checks, "Is it the same network?"
+    same = checks[checks.check.str.startswith("same_")]
+    if (same.status == "fail").any():
+        return Answer(question, "bad", "No.", [sentence(same.cause[same.status == "fail"].iloc[0])])
+    if (checks.check == "job").any():
+        return Answer(question, "bad", "Unknown: the proof did not run to its end.", [])
+    outputs = next(same[same.check == "same_predictions"].itertuples())
+    details = [f"Outputs and gradients agree to float32 rounding. The worst output is off by {figures(outputs)}."]
+    details += [sentence(cause) for cause in checks.cause[checks.status == "convention"]]
+    if not results.ok:
+        return Answer(question, "bad", "The weights and layers are, but not everything holds.", details)
+    return Answer(question, "good", "Yes.", details)
+
+
+def _agreement(results: Results) -> Answer:
+    checks, manifest, question = results.checks, results.manifest, "Do the frameworks agree?"
+    failed, skipped = (checks[checks.status == status] for status in ("fail", "skipped"))
+    details = [f"Not checked: {framework}, because {reason}." for framework, reason in manifest.missing.items()]
+    for (framework, cause), _ in checks[checks.status == "convention"].groupby(["framework", "cause"]):
+        details.append(f"By a declared convention, {framework} {cause.removeprefix('this adapter ')}.")
+    if len(skipped):
+        details.append(f"Skipped: {counted(len(skipped), 'check')} of {listed(skipped.framework)} in {listed(skipped.experiment)}.")
+    verdicts = results.equivalence.verdict.value_counts()
+    if len(verdicts):
+        tally = listed(f"{verdict} in {count}" for verdict, count in verdicts.items())
+        details.append(f"Test scores, in {counted(verdicts.sum(), 'paired comparison')}: {tally}.")
+    if len(wrong := failed[failed.check != "job"]):
+        return Answer(question, "bad", f"No: {listed(wrong.framework)} failed {counted(len(wrong), 'check')}.", details)
+    if not results.ok:
+        unfinished = failed if len(failed) else skipped
+        return Answer(question, "bad", f"Unknown: jobs of {listed(unfinished.framework)} did not finish.", details)
+    names, held = listed(manifest.frameworks), int(checks.status.isin(["pass", "convention"]).sum())
+    verb = "matches" if len(manifest.frameworks) == 1 else "match"
+    details.insert(0, f"{counted(held, 'check')} hold, to float32 rounding.")
+    plain = held == len(checks) and not manifest.missing and (checks.status == "pass").all() and "different" not in verdicts
+    headline = f"{'Yes' if plain else 'Yes, with the limits below'}: {names} {verb} the reference at every step checked."
+    return Answer(question, "good" if plain else "open", headline, details)
+
+
+def _inference(results: Results) -> Answer:
+    checks, question = results.checks, "Is dropout off at inference?"
+    own = checks[checks.check.isin(INFERENCE_CHECKS)]
+    if len(failed := own[own.status == "fail"]):
+        shown = (failed.check == "inference_dropout") | failed.cause.str.contains("dropout")
+        headline = "No, not in" if shown.any() else "Predictions are not stable in"
+        return Answer(question, "bad", f"{headline} {listed(failed.framework)}.", [sentence(failed.cause.iloc[0])])
+    shown = own[(own.check == "inference_dropout") & (own.status == "pass")]
+    unchecked = checks[(checks.check == "job") & ~checks.framework.isin(shown.framework)]
+    if shown.empty:
+        return Answer(question, "open", "Not checked." if len(unchecked) else "There is no dropout to check.", [])
+    details = ["Dropout layers return their input bit for bit, and predictions repeat exactly."]
+    if results.manifest.kind in ("port", "compare"):
+        details = ["No dropout layer acts at inference, and predictions repeat exactly."]
+    if len(unchecked):
+        details.append(f"Not checked in {listed(unchecked.framework)}.")
+    return Answer(question, "open" if len(unchecked) else "good", f"Yes, in {listed(shown.framework)}.", details)
+
+
+def _effect(row: Any, metric: str) -> str:
+    unit = "R²" if metric == "r2" else "points"
+    return f"{points(row.effect, metric)} {unit} (95% interval {points(row.low, metric)} to {points(row.high, metric)})"
+
+
+def _effects(results: Results) -> Answer:
+    effects, question = results.effects[results.effects.framework == ALL], "Does dropout help?"
+    if effects.empty:
+        return Answer(question, "open", "Unknown: no two variants were trained and passed their checks.", [])
+    if results.manifest.kind == "sweep":
+        return _choice(results, effects)
+    rates = {key: [layer for layer in model.layers if layer.kind == "dropout"] for key, model in results.networks.items()}
+    if any(rates[row.experiment, row.variant] == rates[row.experiment, row.control] for row in effects.itertuples()):
+        question = "Which changes help?"
+    parts, details = [], []
+    for verdict in ("helps", "hurts"):
+        if len(rows := effects[effects.verdict == verdict]):
+            parts.append(f"{verdict} in {listed(rows.experiment + ' (' + rows.variant + ')')}")
+    for row in effects.itertuples():
+        against = "" if row.control == next(iter(results.manifest.experiments[row.experiment].variants)) else f" against {row.control}"
+        note = ", from one seed" if "not other seeds" in row.covers else ""
+        details.append(f"{row.experiment}, {row.variant}{against}: {_effect(row, results.manifest.data[row.experiment].metric)}{note}.")
+    rest = "; elsewhere no effect can be told from chance" * (effects.verdict == "not distinguishable").any()
+    subject = "It" if question.startswith("Does") else "A change"
+    return Answer(question, "plain", f"{subject} {listed(parts)}{rest}." if parts else "No effect can be told from chance.", details)
+
+
+def _choice(results: Results, effects: pd.DataFrame) -> Answer:
+    name = effects.experiment.iloc[0]
+    metric, variants = results.manifest.data[name].metric, list(results.manifest.experiments[name].variants)
+    rates = all(variant.replace(".", "").isdigit() for variant in variants)
+    noun, prefix = ("rate", "rate ") if rates else ("setting", "")
+    control = "no dropout" if variants[0] == "0" else prefix + variants[0]
+    helping = effects[effects.verdict == "helps"]
+    best = next((helping if len(helping) else effects).nlargest(1, "effect").itertuples())
+    hurting = listed(effects.variant[effects.verdict == "hurts"])
+    details = [f"Worse than {control}: {prefix}{hurting}."] if hurting else []
+    if len(helping):
+        headline = f"Yes: {prefix}{best.variant} is best, and gains {_effect(best, metric)} over {control}."
+    else:
+        headline = f"No {noun} is distinguishably better than {control}." if hurting else f"No {noun} is distinguishable from {control}."
+        details.insert(0, f"The nearest is {prefix}{best.variant}, at {_effect(best, metric)}.")
+    if scores := results.paired(name, variants):
+        trivial = results.models.baseline_score.mean()
+        guess = "predicting the mean" if metric == "r2" else "guessing the most common class"
+        details.append(
+            f"With the {noun} chosen on other rows, {METRICS[metric]} is {score(statistics.score_after_choosing(scores), metric)}; "
+            f"{guess} gives {score(trivial, metric)}."
+        )
+    details.append(f"The intervals allow for {counted(len(effects), 'comparison')}, and cover {best.covers}.")
+    return Answer("Does dropout help?", "plain", headline, details)
+
+
+def _speed(results: Results) -> Answer:
+    question, winners, details = "Which framework is fastest?", {}, []
+    if results.timings.empty:
+        return Answer(question, "open", "Not timed.", [])
+    for name, timed in results.timings.groupby("experiment", sort=False):
+        failed = timed.parity.isin(["fail", "skipped"])
+        ranked = list(timed[~failed].sort_values("step_seconds").itertuples())
+        text = "nothing to rank"
+        if ranked:
+            first, *rest = ranked
+            text = f"{first.framework} takes {seconds(first.step_seconds)} a step"
+            text += "".join(f", {each.framework} {each.step_seconds / first.step_seconds:.2f}× that" for each in rest)
+            # The ratios are paired round by round, against the fastest of all that were timed.
+            if rest and all(each.ratio_low > first.ratio_high for each in rest):
+                winners[name] = first.framework
+            elif rest:
+                text += "; too close to call"
+        left_out = f" ({listed(timed.framework[failed])} failed parity, and is not ranked)" if failed.any() else ""
+        details.append(f"{name}: {text}{left_out}.")
+    details.append("One model on one thread in dropbench's fast loop. Plain loops may rank otherwise.")
+    wins = [f"{winner} on {listed(name for name in winners if winners[name] == winner)}" for winner in dict.fromkeys(winners.values())]
+    alone = "Only one framework was timed." if results.timings.framework.nunique() == 1 else "No clear winner."
+    return Answer(question, "plain", "; ".join(wins) + "." if wins else alone, details)
+
+
+def summary_table(results: Results) -> list[list[str]]:
+    """The small table of the terminal, the Markdown summary and notebooks. The first row is its header."""
+    if results.manifest.kind in ("port", "compare"):
+        shown = results.checks[["framework", "check", "status"]].to_numpy().tolist()
+        return [["model", "check", "status"], *shown]
+    if results.manifest.kind == "defaults":
+        return [["setting", *results.defaults], *results.defaults.reset_index().to_numpy().tolist()]
+    frameworks = list(results.manifest.frameworks)
+    if results.manifest.kind == "verify":
+        variants = dict.fromkeys(zip(results.summary.experiment, results.summary.variant, strict=True))
+        rows = [[*key, *(results.parity.get((*key, name), "skipped") for name in frameworks)] for key in variants]
+        return [["experiment", "variant", *frameworks], *rows]
+    metrics = {name: data.metric for name, data in results.manifest.data.items()}
+    rows = [["experiment", "variant", "framework", " / ".join(dict.fromkeys(map(METRICS.__getitem__, metrics.values()))), "time/model", "parity"]]
+    for row in results.summary.itertuples():
+        metric = metrics[row.experiment]
+        spread = "" if pd.isna(row.test_sd) else " ± " + points(row.test_sd, metric)[1:]
+        rows.append([row.experiment, row.variant, row.framework, score(row.test_score, metric) + spread, seconds(row.train_seconds), row.parity])
+    return rows

@@ -1,0 +1,204 @@
+"""Vega-Lite charts. Users' text enters them only as data, never as a field name or an expression."""
+
+import json
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dropbench.reference.network import Reference
+from dropbench.reporting.answers import METRICS
+from dropbench.results import ALL, Results
+
+Chart = dict[str, Any]
+
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
+COLOURS = {"torch": "#D55E00", "keras": "#1782C4", "mxnet": "#009E73", "numpy": "#CC79A7"}
+SPARE_COLOURS = ("#E69F00", "#56B4E9", "#8C8C8C")
+INK = "currentColor"  # follows the page into dark mode
+POINTS = 120  # on a line; more would not show
+RATIO_RANGE = (1e-3, 1e6)
+
+
+def colours(frameworks: Any) -> dict[str, str]:
+    spare = cycle(SPARE_COLOURS)
+    return {name: COLOURS.get(name) or next(spare) for name in frameworks}
+
+
+def chart(table: pd.DataFrame, *layers: Chart, height: int = 190, **shared: Any) -> Chart:
+    values = json.loads(table.to_json(orient="records", double_precision=15), parse_float=lambda text: float(f"{float(text):.5g}"))
+    return {"data": {"values": values}, "height": height, "encoding": shared, "layer": list(layers)}
+
+
+def mark(kind: str, style: dict | None = None, **encoding: Any) -> Chart:
+    return {"mark": {"type": kind, "tooltip": {"content": "data"}} | (style or {}), "encoding": encoding}
+
+
+def number(field: str, title: str | None = None, **scale: Any) -> Chart:
+    return {"field": field, "type": "quantitative", "title": title, "scale": {"zero": False} | scale}
+
+
+def label(field: str, **more: Any) -> Chart:
+    return {"field": field, "type": "nominal", "sort": None, "title": None} | more
+
+
+def by_framework(frameworks: Any, pooled: bool = False) -> Chart:
+    scale = colours(frameworks) | ({ALL: INK} if pooled else {})
+    return label("framework", scale={"domain": list(scale), "range": list(scale.values())}, legend=None)
+
+
+def rule(axis: str, value: float) -> Chart:
+    """A dashed line right across."""
+    return {"data": {"values": [{}]}, "mark": {"type": "rule", "color": INK, "strokeDash": [4, 3]}, "encoding": {axis: {"datum": value}}}
+
+
+def _thinned(table: pd.DataFrame) -> pd.DataFrame:
+    epochs = table.epoch.max()
+    return table[table.epoch.isin(np.r_[np.linspace(1, epochs, POINTS), np.geomspace(1, epochs, 12)].round())]
+
+
+class Charts:
+    """The charts of one experiment."""
+
+    def __init__(self, results: Results, experiment: str) -> None:
+        self.results, self.name = results, experiment
+        self.experiment, self.data = results.manifest.experiments[experiment], results.manifest.data[experiment]
+        self.frameworks = list(results.manifest.frameworks)
+        self.colour = by_framework(self.frameworks)
+        self.factor, self.unit = (1, "") if self.data.metric == "r2" else (100, ", %")
+        self.metric = METRICS[self.data.metric]
+
+    def own(self, table: pd.DataFrame) -> pd.DataFrame:
+        return table[table.experiment == self.name]
+
+    def scores(self) -> Chart | None:
+        rows = self.own(self.results.summary).dropna(subset="test_score")
+        if rows.empty:
+            return None
+        mean, spread = self.factor * rows.test_score, self.factor * rows.test_sd.fillna(0)
+        table = rows[["variant", "framework", "models"]].assign(score=mean, low=mean - spread, high=mean + spread)
+        published = [
+            {"variant": name, "framework": "published", "score": 100 * each.published}
+            | {"low": 100 * (each.published - (each.published_sd or 0)), "high": 100 * (each.published + (each.published_sd or 0))}
+            for name, each in self.experiment.variants.items()
+            if each.published is not None
+        ]
+        table = pd.concat([table, pd.DataFrame(published)]) if published else table
+        colour = by_framework(self.frameworks)
+        colour["scale"] = {"domain": [*colour["scale"]["domain"], "published"], "range": [*colour["scale"]["range"], INK]}
+        return self._intervals(table, "score", f"test {self.metric}{self.unit}", colour, "published")
+
+    def effects(self) -> Chart | None:
+        rows = self.own(self.results.effects)
+        rows = rows[rows.framework == ALL] if len(self.frameworks) == 1 and ALL in set(rows.framework) else rows
+        if rows.empty:
+            return None
+        table = rows[["variant", "control", "framework", "verdict"]].join(self.factor * rows[["effect", "low", "high"]])
+        title = f"change in {self.metric}" + ", points" * (self.factor == 100)
+        drawn = self._intervals(table, "effect", title, by_framework(self.frameworks, pooled=True), ALL)
+        drawn["layer"].append(rule("x", 0))
+        return drawn
+
+    def against_rate(self) -> Chart | None:
+        rows = self.own(self.results.summary).dropna(subset="test_score")
+        rates = pd.to_numeric(rows.variant, errors="coerce")
+        if rows.empty or not rates.between(0, 1).all():
+            return None
+        table = pd.DataFrame({"rate": rates, "framework": rows.framework, "score": self.factor * rows.test_score})
+        axes = {"x": number("rate", "dropout rate"), "y": number("score", f"test {self.metric}{self.unit}")}
+        return chart(table, mark("line", {"point": {"size": 60}}, color=self.colour, **axes))
+
+    def curves(self, variant: str, measure: str) -> Chart | None:
+        rows = self.own(self.results.curves)
+        if (rows := rows[rows.variant == variant]).empty or rows[f"test_{measure}"].isna().all():
+            return None
+        parts = _thinned(rows).rename(columns={f"train_{measure}": "training", f"test_{measure}": "test"})
+        table = parts.melt(["framework", "epoch"], ["test", "training"], "rows", measure)
+        table[measure] *= 100 if measure == "accuracy" else 1
+        dash = label("rows", legend=None, scale={"domain": ["test", "training"], "range": [[1, 0], [4, 3]]})
+        return self._lines(table, measure, color=self.colour, strokeDash=dash)
+
+    def curves_by_variant(self) -> Chart | None:
+        measure, rows = "accuracy" if self.data.classes else "loss", self.own(self.results.curves)
+        if rows.empty:
+            return None
+        table = _thinned(rows).groupby(["variant", "epoch"], sort=False)[f"test_{measure}"].mean().rename(measure).reset_index()
+        table[measure] *= 100 if measure == "accuracy" else 1
+        colour = label("variant", scale={"scheme": {"name": "plasma", "extent": [0.15, 0.9]}}, legend={"orient": "bottom", "columns": 4})
+        return self._lines(table, measure, color=colour | {"type": "ordinal"})
+
+    def boundary(self, variant: str) -> Chart | None:
+        """The data, and where each framework's first model changes its mind."""
+        keys = [key for key in self.results.scores if key[:2] == (self.name, variant)]
+        if self.data.features != 2 or not self.data.classes or not keys:
+            return None
+        data, model = self.results.data(self.name), self.results.networks[self.name, variant]
+        low, high = np.nanmin(data["x"], axis=0), np.nanmax(data["x"], axis=0)
+        low, high = low - (high - low) / 10, high + (high - low) / 10
+        grid = np.stack(np.meshgrid(*np.linspace(low, high, 130).T), axis=-1)
+        edges = []
+        for key in keys:
+            stored, place = self.results.find_model(key, 0, 0, "weights", "scaling", "tested")
+            scaling = {name: array[place] for name, array in stored["scaling"].items()}
+            x = ((grid - scaling.get("x_shift", 0)) * scaling.get("x_scale", 1)).astype(np.float32)
+            weights = {name: array[place] for name, array in stored["weights"].items()}
+            scores = np.stack([Reference(model).forward(line, weights)[-1] for line in x])
+            said = scores.argmax(-1) if scores.shape[-1] > 1 else scores[..., 0] > 0
+            turns = (said[:-1, :-1] != said[1:, :-1]) | (said[:-1, :-1] != said[:-1, 1:])
+            edges.append(pd.DataFrame((grid[:-1, :-1] + grid[1:, 1:])[turns] / 2, columns=["x1", "x2"]).assign(framework=key[2]))
+        rows = pd.DataFrame(data["x"], columns=["x1", "x2"]).assign(label=np.array(self.data.classes)[data["y"]])
+        rows["rows"] = np.where(rows.index.isin(stored["tested"][place]), "test", "training")
+        rows = rows.iloc[:: 1 + len(rows) // 400]
+        axes = {axis: number(f"x{n + 1}", f"feature {n + 1}", domain=[float(low[n]), float(high[n])], nice=False) for n, axis in enumerate("xy")}
+        legend = {"orient": "bottom", "symbolStrokeColor": INK, "symbolFillColor": "transparent"}
+        faint = label("rows", scale={"domain": ["training", "test"], "range": [1, 0.35]}, legend=legend)
+        points = mark("point", {"color": INK, "size": 36}, shape=label("label", legend=legend), opacity=faint)
+        lines = mark("circle", {"size": 9, "opacity": 0.8}, color=self.colour)
+        return chart(pd.concat(edges), lines, points | {"data": chart(rows)["data"]}, height=280, **axes)
+
+    def shadow(self) -> Chart | None:
+        """At each step, the worst error over its limit, of any quantity in any variant."""
+        steps = [
+            pd.DataFrame({"framework": job.framework, "ratio": stored["ratios"].max(1)}).rename_axis("step").reset_index()
+            for job, stored in self.results.stored("verify", "ratios")
+            if job.experiment == self.name and len(stored.get("ratios", ()))
+        ]
+        if not steps:
+            return None
+        table = pd.concat(steps)
+        width = 1 + table.step.max() // POINTS
+        table = table.assign(step=table.step // width * width + 1).groupby(["framework", "step"], sort=False).max().reset_index()
+        table["ratio"] = table.ratio.clip(*RATIO_RANGE)
+        y = number("ratio", "error / limit", type="log", domain=[min(0.1, table.ratio.min()), max(2.0, table.ratio.max())])
+        line = mark("line", {"point": {"size": 12}}, x=number("step", "step"), y=y | {"axis": {"tickCount": 5, "format": "~g"}}, color=self.colour)
+        return chart(table, line, rule("y", 1), height=150)
+
+    def times(self) -> Chart | None:
+        rows = self.own(self.results.timings)
+        if rows.empty or (model := self.results.networks.get((self.name, variant := rows.variant.iloc[0]))) is None:
+            return None
+        steps = model.steps_per_epoch * self.experiment.recipe(variant).training.epochs
+        phases = {"import": rows.import_seconds, "build and compile": rows.build_seconds, "steady training": steps * rows.step_seconds}
+        table = rows[["framework", "parity"]].assign(**phases).melt(["framework", "parity"], var_name="phase", value_name="seconds")
+        legend = {"orient": "bottom", "symbolFillColor": INK, "columnPadding": 6}
+        shade = label("phase", scale={"domain": list(phases), "range": [0.25, 0.55, 1]}, legend=legend)
+        x = number("seconds", "seconds for one model", zero=True) | {"stack": True}
+        order = {"field": "phase", "sort": "ascending"}
+        table["order"] = table.phase.map(list(phases).index)
+        bars = mark("bar", x=x, y=label("framework"), color=self.colour, opacity=shade, order=order | {"field": "order"})
+        return chart(table, bars, height=28 * len(rows))
+
+    def _intervals(self, table: pd.DataFrame, field: str, title: str, colour: Chart, special: str) -> Chart:
+        rows = {"y": label("variant", axis={"labelLimit": 170}), "yOffset": label("framework"), "color": colour}
+        shape = {"condition": {"test": {"field": "framework", "equal": special}, "value": "diamond"}, "value": "circle"}
+        line = mark("rule", {"strokeWidth": 2}, x=number("low", title), x2={"field": "high"}, **rows)
+        dot = mark("point", {"filled": True, "size": 70, "opacity": 1}, x=number(field, title), shape=shape, **rows)
+        return chart(table, line, dot, height=table.variant.nunique() * (16 + 12 * table.framework.nunique()))
+
+    def _lines(self, table: pd.DataFrame, measure: str, **encoding: Any) -> Chart:
+        x = number("epoch", "epoch", nice=False) | {"axis": {"tickMinStep": 1}}
+        y = number(measure, "accuracy, %" if measure == "accuracy" else "loss")
+        style = {"strokeWidth": 1.5, "point": table.epoch.nunique() < 4}
+        colour = {"color": encoding["color"]}
+        return chart(table, mark("line", style, **encoding), mark("circle", {"opacity": 0, "size": 90}, **colour), height=160, x=x, y=y)

@@ -1,0 +1,67 @@
+"""asv's result files as charts, because asv's own site needs a network."""
+
+import json
+from collections.abc import Iterator
+from importlib.util import find_spec
+from itertools import pairwise, product
+from pathlib import Path
+
+import pandas as pd
+
+from dropbench.errors import UsageError
+from dropbench.reporting import charts
+
+DEFAULT_FOLDER = Path(".asv", "results")
+NAMED = ["benchmark", "machine", "environment", "framework", "case"]
+
+
+def found_history() -> Path | None:
+    """The history of the checkout that this runs in, if it has one."""
+    return DEFAULT_FOLDER if (DEFAULT_FOLDER / "benchmarks.json").exists() and find_spec("asv") else None
+
+
+def read_history(folder: Path) -> pd.DataFrame:
+    """A row for each measured value, oldest commit first. `step` marks the commits at which asv detects a change."""
+    try:
+        from asv.step_detect import detect_steps
+    except ModuleNotFoundError:
+        raise UsageError("drawing the history needs asv; install dropbench with the extra [dev]") from None
+    try:
+        benchmarks = json.loads((folder / "benchmarks.json").read_text())
+        rows = [row for file in folder.glob("*/*.json") if file.name != "machine.json" for row in _rows(file, benchmarks)]
+    except (OSError, ValueError, KeyError) as error:
+        raise UsageError(f"{folder} does not hold asv's results: {error}") from None
+    table = pd.DataFrame(rows, columns=[*NAMED, "unit", "date", "commit", "value"]).dropna(subset="value")
+    table = table.sort_values("date", kind="stable", ignore_index=True).assign(step=False)
+    for _, series in table.groupby(NAMED):
+        for _, (first, *_) in pairwise(detect_steps(series.value.tolist())):
+            table.loc[series.index[first], "step"] = True
+    return table
+
+
+def _rows(file: Path, benchmarks: dict) -> Iterator[tuple]:
+    run = json.loads(file.read_text())
+    for name, columns in run["results"].items():
+        found, current = dict(zip(run["result_columns"], columns, strict=False)), benchmarks.get(name)
+        # As in asv, values from another version of a benchmark are not comparable.
+        if current and found["result"] and found.get("version") == current["version"]:
+            for parameters, value in zip(product(*found["params"]), found["result"], strict=True):
+                named = dict(zip(current["param_names"], (text.strip("'") for text in parameters), strict=True))
+                series = named.pop("framework", "dropbench"), " ".join(named.values())
+                yield name, file.parent.name, run["env_name"], *series, current["unit"], run["date"], run["commit_hash"][:7], value
+
+
+def history_charts(table: pd.DataFrame) -> dict[str, dict[str, charts.Chart]]:
+    """For each benchmark, a chart for each case. Machines and environments are never mixed."""
+    several = table.groupby(["machine", "environment"]).ngroups > 1
+    colour = charts.by_framework(sorted(set(table.framework)))
+    drawn: dict[str, dict[str, charts.Chart]] = {}
+    for (benchmark, case, machine, environment), rows in table.groupby(["benchmark", "case", "machine", "environment"]):
+        x = charts.label("commit", sort=list(dict.fromkeys(rows.commit)), axis={"labelAngle": -45, "labelOverlap": True})
+        y = charts.number("value", rows.unit.iloc[0], zero=True) | {"axis": {"format": "~s" if rows.value.max() > 1e4 else "~g"}}
+        ring = charts.mark("point", {"size": 220, "strokeWidth": 2}) | {"transform": [{"filter": {"field": "step", "equal": True}}]}
+        title = f"{case} ({machine}, {environment})" if several else case
+        line = charts.mark("line", {"point": True})
+        shown = rows[["commit", "framework", "value", "step"]]
+        drawn.setdefault(benchmark, {})[title] = charts.chart(shown, line, ring, height=120, x=x, y=y, color=colour)
+    return drawn

@@ -1,0 +1,155 @@
+"""The report: one HTML file that works offline."""
+
+import base64
+import io
+from contextlib import suppress
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+import pandas as pd
+import platformdirs
+import tomli_w
+from PIL import Image
+
+from dropbench.checks.verdicts import DESCRIPTIONS
+from dropbench.reporting import answers, exports
+from dropbench.reporting.charts import Charts, colours
+from dropbench.reporting.history import found_history, history_charts, read_history
+from dropbench.results import Results, worst_status
+from dropbench.spec import Array, Model
+from dropbench.store import write_whole
+
+EMBEDDED_DOWNLOAD = 600_000  # characters; a larger table is linked
+LARGEST_MATRIX = 40
+
+
+@cache
+def templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("dropbench.reporting", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    environment.filters |= {name: getattr(answers, name) for name in ("score", "points", "seconds", "figures", "sentence", "counted")}
+    environment.filters |= {"png": _png, "boxes": _boxes}
+    environment.tests["known"] = pd.notna
+    return environment
+
+
+def chart_library() -> str:
+    """Vega, Vega-Lite and Vega-Embed as one script. Bundling takes a second, so it is kept in the user's cache."""
+    kept = platformdirs.user_cache_path("dropbench") / f"vega-{version('vl-convert-python')}.js"
+    if kept.exists():
+        return kept.read_text(encoding="utf-8")
+    import vl_convert
+
+    script = vl_convert.javascript_bundle()  # type: ignore[call-arg]
+    with suppress(OSError):
+        write_whole(kept, script)
+    return script
+
+
+def write_report(folder: Path, history: Path | None = None) -> Results:
+    """Write every derived file into a result folder."""
+    results = Results(folder)
+    history = history or (found_history() if results.manifest.kind == "run" else None)
+    tables = exports.tables(results)
+    files: dict[str, str | bytes] = {**tables, "checks.xml": exports.junit(results), "summary.md": exports.markdown(results)}
+    for name, content in files.items():
+        write_whole(results.folder / name, content)
+    manifest = results.manifest
+    experiments = {name: Charts(results, name) for name in manifest.experiments}
+    downloads = {
+        name: _data_url("text/csv", text.encode()) if len(text) < EMBEDDED_DOWNLOAD else name
+        for name, text in tables.items()
+        if text.count("\n") > 1 and name != "curves.csv"
+    }
+    page = templates().get_template("report.html").render(
+        **_shared(results),
+        experiments=experiments,
+        colours=colours(manifest.frameworks),
+        grid=_grid(results),
+        descriptions=DESCRIPTIONS,
+        metrics=answers.METRICS,
+        matrices={name: _matrices(results, name) for name in experiments},
+        largest_matrix=LARGEST_MATRIX,
+        misread={name: _misread(results, name) for name in experiments},
+        history=history_charts(read_history(history)) if history else {},
+        specs={name: tomli_w.dumps(spec.model_dump(exclude_none=True)) for name, spec in manifest.experiments.items()},
+        downloads=downloads,
+        library=chart_library() if experiments or history else "",
+    )
+    write_whole(results.folder / "report.html", page)
+    return results
+
+
+def notebook_html(results: Results) -> str:
+    return templates().get_template("notebook.html").render(**_shared(results))
+
+
+def _shared(results: Results) -> dict[str, Any]:
+    return {
+        "results": results,
+        "manifest": results.manifest,
+        "answers": answers.answers(results),
+        "failures": answers.failures(results),
+        "summary": answers.summary_table(results),
+        "quick": answers.QUICK,
+    }
+
+
+def _grid(results: Results) -> dict[str, Any]:
+    checks = results.checks
+    frameworks = [name for name in dict.fromkeys([*results.manifest.frameworks, *checks.framework]) if name]
+    rows = {}
+    for name in DESCRIPTIONS:
+        if len(own := checks[checks.check == name]):
+            cells = [worst_status(own.status[own.framework == each]) if each in set(own.framework) else None for each in frameworks]
+            rows[name] = cells, list(own.sort_values("status", key=lambda status: status == "pass", kind="stable").itertuples())
+    return {"frameworks": frameworks, "rows": rows}
+
+
+def _matrices(results: Results, experiment: str) -> list[dict[str, Any]]:
+    per_class = results.classes.groupby(["experiment", "variant", "framework"])
+    return [
+        {"variant": key[1], "framework": key[2], "counts": matrix.tolist(), "classes": per_class.get_group(key).to_dict("records")}
+        for key, matrix in results.matrices.items()
+        if key[0] == experiment
+    ]
+
+
+def _misread(results: Results, experiment: str) -> dict[str, Any] | None:
+    keys = [key for key in results.scores if key[0] == experiment]
+    if not keys:
+        return None
+    key = next(key for key in keys if key[1] == keys[-1][1])
+    found = results.find_model(key, 0, 0, "misread")[0]["misread"]
+    examples = list(zip(*(found.get(part, ()) for part in ("images", "true", "predicted")), strict=True))
+    return {"variant": key[1], "framework": key[2], "examples": examples} if examples else None
+
+
+def _boxes(model: Model) -> list[dict[str, Any]]:
+    """A network's layers for the diagram. A box's height follows the logarithm of its width."""
+    texts = [("input", f"{model.inputs:,}")]
+    for layer, width in zip(model.layers, model.widths[1:], strict=True):
+        texts.append((layer.kind, f"{width:,}" if layer.kind == "dense" else f"{layer.rate:g}" if layer.kind == "dropout" else ""))
+    return [
+        {"kind": kind, "figure": figure, "height": round(40 + 4 * np.log2(width))}
+        for (kind, figure), width in zip(texts, model.widths, strict=True)
+    ]
+
+
+def _png(pixels: Array) -> str:
+    Image.fromarray(255 - pixels).save(buffer := io.BytesIO(), "png")
+    return _data_url("image/png", buffer.getvalue())
+
+
+def _data_url(kind: str, content: bytes) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"

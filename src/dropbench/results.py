@@ -1,0 +1,319 @@
+"""A result folder, read back as pandas DataFrames."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile
+
+import numpy as np
+import pandas as pd
+
+from dropbench import statistics
+from dropbench.checks.verdicts import Check
+from dropbench.errors import UsageError
+from dropbench.scoring import confusion_matrix, kappa, row_scores
+from dropbench.spec import Array, Model, Weights
+from dropbench.statistics import Scores
+from dropbench.store import JobEntry, data_path, job_path, read_manifest
+from dropbench.training import CURVE_COLUMNS
+from dropbench.workers.messages import unpack
+
+KEYS = ["experiment", "variant", "framework"]
+Key = tuple[str, str, str]
+ALL = "all"  # the framework of an effect that is pooled over frameworks
+OPTIONAL = ("audit", "features")  # an adapter may skip these and still be ok
+UNFINISHED = "it has not finished; run the same command with the same --out to go on"
+SEVERITY = ("pass", "convention", "skipped", "fail")
+MODEL_COLUMNS = [
+    *KEYS,
+    *("repeat", "fold", "train_accuracy", "test_accuracy", "train_loss", "test_loss", "test_balanced_accuracy"),
+    *("test_kappa", "test_rmse", "metric", "test_score", "baseline_score", "train_seconds", "stack_size", "host"),
+]
+CHECK_COLUMNS = ["framework", "experiment", "check", "status", "measured", "limit", "cause", "fix", "variant"]
+
+
+def worst_status(statuses: Any) -> str:
+    return max(statuses, key=SEVERITY.index, default="skipped")
+
+
+class Results:
+    """What a run found. Each table is computed from the folder when it is first asked for."""
+
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder)
+        self.manifest = read_manifest(self.folder)
+
+    def __repr__(self) -> str:
+        return f"<Results of {self.manifest.command!r} in {self.folder}: {'ok' if self.ok else 'FAILED'}>"
+
+    def _repr_html_(self) -> str:
+        from dropbench.reporting.page import notebook_html
+
+        return notebook_html(self)
+
+    @property
+    def ok(self) -> bool:
+        """No check or job failed, and no framework got by on skipped checks."""
+        checks = self.checks
+        skipped = checks[(checks.status == "skipped") & (checks.check == "job")]
+        checked = set(checks.framework[checks.status == "pass"])
+        incomplete = not skipped.experiment.isin(OPTIONAL).all() or not checked.issuperset(skipped.framework)
+        return not (checks.status == "fail").any() and not incomplete
+
+    @cached_property
+    def checks(self) -> pd.DataFrame:
+        """A row for each check, variant and subject. Of the trained networks, the worst stands for all."""
+        rows: dict[tuple, dict] = {}
+        for job in self.manifest.jobs:
+            for framework, check in self._checks_of(job):
+                row = {"framework": framework, "experiment": job.experiment, "variant": job.variant} | check
+                key = (framework, job.experiment, job.variant, check["check"], check["subject"])
+                rows[key] = max(rows.get(key, row), row, key=_badness)
+        columns = [*CHECK_COLUMNS, "subject", "step", "where", "relative"]
+        numbers = {"measured": float, "limit": float, "relative": float, "step": "Int64"}
+        return pd.DataFrame(list(rows.values()), columns=columns).astype(numbers)
+
+    @cached_property
+    def parity(self) -> dict[Key, str]:
+        """The worst status for each experiment, variant and framework."""
+        return {key: worst_status(group) for key, group in self.checks.groupby(KEYS, sort=False).status}
+
+    @property
+    def models(self) -> pd.DataFrame:
+        """A row for each trained model, scored in inference mode."""
+        return self._scored[0]
+
+    @cached_property
+    def summary(self) -> pd.DataFrame:
+        """A row for each experiment, variant and framework: means over its models, and the parity verdict."""
+        means = ("train_accuracy", "test_accuracy", "test_score", "baseline_score", "train_seconds")
+        table = self.models.groupby(KEYS, sort=False).agg(
+            models=("fold", "size"), **{name: (name, "mean") for name in means}, test_sd=("test_score", "std"), hosts=("host", "nunique")
+        )
+        table["train_seconds"] = table.train_seconds.where(table.pop("hosts") == 1)  # hosts are never pooled
+        keys = [(*key, status) for key, status in self.parity.items() if key[0]]
+        verdicts = pd.DataFrame(sorted(keys, key=self._order), columns=[*KEYS, "parity"])
+        return verdicts.merge(table.reset_index().astype(dict.fromkeys(KEYS, str)), how="left", on=KEYS)
+
+    @cached_property
+    def curves(self) -> pd.DataFrame:
+        """Loss and accuracy after each epoch, in inference mode, averaged over folds and repeats."""
+        sums: dict[Key, Any] = defaultdict(float)
+        for key, stored, wanted in self._stacks("curves"):
+            sums[key] += stored["curves"][:, wanted].sum(1, dtype=float)
+        counts = self.models.groupby(KEYS).size()
+        tables = [_curve_table(total / counts[key], key) for key, total in sums.items()]
+        return pd.concat(tables, ignore_index=True) if tables else _curve_table(np.empty((0, 4)), ("", "", ""))
+
+    @cached_property
+    def confusion(self) -> pd.DataFrame:
+        """Test predictions by true and predicted class, summed over folds and repeats. Empty cells are left out."""
+        rows = [
+            (*key, classes[true], classes[predicted], matrix[true, predicted])
+            for key, matrix in self.matrices.items()
+            for classes in [self.manifest.data[key[0]].classes]
+            for true, predicted in np.argwhere(matrix)
+        ]
+        return pd.DataFrame(rows, columns=[*KEYS, "true", "predicted", "count"])
+
+    @cached_property
+    def classes(self) -> pd.DataFrame:
+        """Precision and recall for each class, and Cohen's kappa for the whole matrix."""
+        rows = []
+        for key, matrix in self.matrices.items():
+            with np.errstate(invalid="ignore"):
+                columns = np.diag(matrix) / matrix.sum(0), np.diag(matrix) / matrix.sum(1), matrix.sum(1)
+            agreement = kappa(matrix)
+            rows += [(*key, *row, agreement) for row in zip(self.manifest.data[key[0]].classes, *columns, strict=True)]
+        return pd.DataFrame(rows, columns=[*KEYS, "class", "precision", "recall", "count", "kappa"])
+
+    @cached_property
+    def effects(self) -> pd.DataFrame:
+        """Each variant's score minus its control's: for each framework, and for `all` that passed their checks."""
+        rows = []
+        for name, experiment in self.manifest.experiments.items():
+            controls, frameworks = experiment.controls(), self.manifest.frameworks
+            for variant, control in controls.items():
+                for framework in (ALL, *frameworks):
+                    if pair := self.paired(name, [variant, control], framework):
+                        family = len(controls) * (1 if framework == ALL else len(frameworks))
+                        found = statistics.effect(pair[0] - pair[1], family)
+                        verdict = "helps" if found.low > 0 else "hurts" if found.high < 0 else "not distinguishable"
+                        rows.append((name, variant, framework, control, verdict, *found))
+        return pd.DataFrame(rows, columns=[*KEYS, "control", "verdict", "effect", "low", "high", "covers"])
+
+    @cached_property
+    def equivalence(self) -> pd.DataFrame:
+        """For each pair of frameworks, whether their scores are within the experiment's margin."""
+        pairs = [(one, other) for one, other in combinations(self.scores, 2) if one[:2] == other[:2]]
+        rows = []
+        for one, other in pairs:
+            margin = self.manifest.experiments[one[0]].margin
+            verdict, found = statistics.equivalence(self.scores[one] - self.scores[other], margin, len(pairs))
+            rows.append((*one, other[2], margin, verdict, *found))
+        return pd.DataFrame(rows, columns=[*KEYS, "other", "margin", "verdict", "difference", "low", "high", "covers"])
+
+    @cached_property
+    def timings(self) -> pd.DataFrame:
+        """One model alone on one thread, in dropbench's loop. `ratio` is the step's time over the fastest one's."""
+        rows = []
+        for job, stored in self.stored("timing"):
+            timed = {framework: times for framework, times in stored["times"].items() if "error" not in times}
+            steps = {name: np.array([each["step"] for each in times["rounds"]]) for name, times in timed.items()}
+            for framework, times in timed.items():
+                key = (job.experiment, job.variant, framework)
+                others = [np.median([each[name] for each in times["rounds"]]) for name in ("latency", "row")]
+                rows.append(
+                    (
+                        *(*key, times["import_seconds"], times["build_seconds"]),
+                        *statistics.median(steps[framework])[:3],
+                        *statistics.median(steps[framework] / min(steps.values(), key=np.median))[:3],
+                        *(others[0], 1 / others[1], self.parity.get(key, "skipped"), times["host"]),
+                    )
+                )
+        spreads = ("step_seconds", "step_low", "step_high", "ratio", "ratio_low", "ratio_high")
+        columns = [*KEYS, "import_seconds", "build_seconds", *spreads, "latency_seconds", "rows_per_second", "parity", "host"]
+        return pd.DataFrame(rows, columns=columns)
+
+    @cached_property
+    def defaults(self) -> pd.DataFrame:
+        """What each framework was measured to do when left alone."""
+        found = {job.framework: stored["defaults"] for job, stored in self.stored("defaults")}
+        settings = max(found.values(), key=len, default=[])
+        return pd.DataFrame(found, index=pd.Index(list(settings), name="setting")).fillna("none")
+
+    def weights(self, experiment: str, variant: str, framework: str, repeat: int = 0, fold: int = 0) -> Weights:
+        """One model's final weights, named '<layer>.<role>'."""
+        stored, index = self.find_model((experiment, variant, framework), repeat, fold, "weights")
+        return {name: array[index] for name, array in stored["weights"].items()}
+
+    def model_curves(self, experiment: str, variant: str, framework: str, repeat: int = 0, fold: int = 0) -> pd.DataFrame:
+        """One model's loss and accuracy after each epoch."""
+        stored, index = self.find_model(key := (experiment, variant, framework), repeat, fold, "curves")
+        return _curve_table(stored["curves"][:, index], key)
+
+    # What follows serves the report and `diff`.
+
+    @property
+    def scores(self) -> dict[Key, Scores]:
+        """Row by row, for each variant and framework whose models were all trained."""
+        return self._scored[1]
+
+    @property
+    def matrices(self) -> dict[Key, Array]:
+        return self._scored[2]
+
+    @cached_property
+    def networks(self) -> dict[tuple[str, str], Model]:
+        first = {(job.experiment, job.variant): job for job in reversed(self.manifest.jobs) if job.kind == "train" and self._has(job)}
+        return {key: Model.model_validate(self._read(job, "model")["model"]) for key, job in reversed(first.items())}
+
+    def paired(self, experiment: str, variants: list[str], framework: str = ALL) -> list[Scores]:
+        """These variants' scores in one framework, or averaged over all that have them and passed their checks."""
+        keys = [[(experiment, variant, name) for variant in variants] for name in self.manifest.frameworks]
+        keys = [row for row in keys if all(key in self.scores for key in row)]
+        keys = [row for row in keys if row[0][2] == framework or (framework == ALL and "fail" not in map(self.parity.get, row))]
+        columns = [[self.scores[key] for key in column] for column in zip(*keys, strict=True)]
+        return [Scores(np.mean([each.rows for each in column], axis=0), column[0].folds) for column in columns]
+
+    def data(self, experiment: str) -> dict[str, Array]:
+        return _read(data_path(self.folder, self.manifest.data[experiment].fingerprint))
+
+    def stored(self, kind: str, *only: str) -> Iterator[tuple[JobEntry, dict[str, Any]]]:
+        return ((job, self._read(job, *only)) for job in self.manifest.jobs if job.kind == kind and self._has(job))
+
+    def find_model(self, key: Key, repeat: int, fold: int, *parts: str) -> tuple[dict[str, Any], int]:
+        """Parts of the stored stack that holds a model, and the model's place in it."""
+        for job in self.manifest.jobs:
+            if job.kind == "train" and (job.experiment, job.variant, job.framework) == key and self._has(job):
+                places = [(member["repeat"], member["fold"]) for member in self._read(job, "members")["members"]]
+                if (repeat, fold) in places:
+                    return self._read(job, *parts), places.index((repeat, fold))
+        raise UsageError(f"no trained model for {', '.join(key)}, repeat {repeat}, fold {fold}; see `models`")
+
+    def _has(self, job: JobEntry) -> bool:
+        return job_path(self.folder, job.key).exists()
+
+    def _read(self, job: JobEntry, *only: str) -> dict[str, Any]:
+        return _read(job_path(self.folder, job.key), *only)
+
+    def _order(self, key: tuple) -> tuple:
+        experiments, frameworks = self.manifest.experiments, list(self.manifest.frameworks)
+        if key[0] not in experiments or key[2] not in frameworks:
+            return (len(experiments),)
+        return list(experiments).index(key[0]), list(experiments[key[0]].variants).index(key[1]), frameworks.index(key[2])
+
+    def _checks_of(self, job: JobEntry) -> Iterator[tuple[str, dict]]:
+        errors = {job.framework: job.error or UNFINISHED}
+        if self._has(job):
+            stored = self._read(job, "checks", "times")
+            yield from ((job.framework, check) for check in stored.get("checks", ()))
+            errors = {name: times["error"] for name, times in stored.get("times", {}).items() if "error" in times}
+        for framework, error in errors.items():
+            yield framework, Check(check="job", status="fail", subject=job.kind, cause=error).model_dump()
+
+    def _stacks(self, *parts: str) -> Iterator[tuple[Key, dict[str, Any], list[int]]]:
+        """Each trained stack, with the places of the models that were asked for."""
+        for job, stored in self.stored("train", "members", *parts):
+            repeats = self.manifest.experiments[job.experiment].repeats
+            wanted = [index for index, member in enumerate(stored["members"]) if member["repeat"] < repeats]
+            yield (job.experiment, job.variant, job.framework), stored, wanted
+
+    @cached_property
+    def _scored(self) -> tuple[pd.DataFrame, dict[Key, Scores], dict[Key, Array]]:
+        rows, targets = [], {}
+        tables: dict[Key, tuple[Array, Array]] = {}
+        matrices: dict[Key, Any] = defaultdict(int)
+        for key, stored, wanted in self._stacks("tested", "predicted", "seconds", "host"):
+            data, experiment = self.manifest.data[key[0]], self.manifest.experiments[key[0]]
+            if key[0] not in targets:
+                targets[key[0]] = (everything := self.data(key[0])["y"]), everything.var(dtype=float)
+            if key not in tables:
+                shape = experiment.repeats, data.rows if experiment.split.folds else stored["tested"].shape[1]
+                tables[key] = np.zeros(shape, np.float32), np.full(shape, -1, np.int16)
+            everything, variance = targets[key[0]]
+            size = len(stored["members"])
+            shared = {"metric": data.metric, "train_seconds": stored["seconds"] / size, "stack_size": size, "host": stored["host"]}
+            for index in wanted:
+                member = stored["members"][index]
+                tested, predicted = (stored[part][index, : member["test_rows"]] for part in ("tested", "predicted"))
+                y = everything[tested]
+                scores = row_scores(data.metric, y, predicted, variance)
+                place = member["repeat"], tested if experiment.split.folds else slice(None)
+                tables[key][0][place], tables[key][1][place] = scores, member["fold"]
+                trivial = row_scores(data.metric, y, member["trivial"], variance).mean()
+                row = dict(zip(KEYS, key, strict=True)) | member | shared | {"test_score": scores.mean(), "baseline_score": trivial}
+                if data.classes:
+                    matrices[key] += (matrix := confusion_matrix(y, predicted, len(data.classes)))
+                    row["test_kappa"] = kappa(matrix)
+                    row["test_balanced_accuracy"] = row_scores("balanced_accuracy", y, predicted, variance).mean()
+                else:
+                    row["test_rmse"] = np.sqrt(np.square(predicted - y).mean())
+                rows.append(row)
+        rows.sort(key=lambda row: (self._order([row[name] for name in KEYS]), row["repeat"], row["fold"]))  # type: ignore[arg-type]
+        complete = {
+            key: Scores(scores, folds if self.manifest.experiments[key[0]].split.folds else None)
+            for key, (scores, folds) in sorted(tables.items(), key=lambda item: self._order(item[0]))
+            if folds.min() >= 0
+        }
+        ordered = {key: matrices[key] for key in sorted(matrices, key=self._order)}
+        return pd.DataFrame(rows, columns=MODEL_COLUMNS), complete, ordered
+
+
+def _read(path: Path, *only: str) -> dict[str, Any]:
+    try:
+        return unpack(path, only or None)
+    except (OSError, ValueError, KeyError, EOFError, BadZipFile):
+        raise UsageError(f"{path} is damaged or missing; delete it, and run the same command with the same --out") from None
+
+
+def _badness(check: dict) -> tuple[int, float]:
+    return SEVERITY.index(check["status"]), (check["measured"] or 0) / (check["limit"] or 1)
+
+
+def _curve_table(values: Array, key: Key) -> pd.DataFrame:
+    columns = dict(zip(KEYS, key, strict=True)) | {"epoch": np.arange(1, len(values) + 1)}
+    return pd.DataFrame(columns | dict(zip(CURVE_COLUMNS, values.T, strict=True)))
