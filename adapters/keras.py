@@ -150,12 +150,15 @@ class KerasAdapter(Adapter):
         self._run(self._loop, (None,), *batches).numpy()
 
     def forward(self, x: Array) -> list[Array]:
-        return [output.numpy() for output in self._run(self._outputs, (), x)]
+        return [output.numpy() for output in self._run(self._inference, (), x)]
 
     def predict(self, x: Array) -> Array:
-        return self._run(self._outputs, (), x)[-1].numpy()
+        return self._run(self._inference, (), x)[-1].numpy()
 
-    def _outputs(self, x: Any, training: bool = False) -> list[Any]:
+    def _inference(self, x: Any) -> list[Any]:
+        return self._outputs(x, training=False)
+
+    def _outputs(self, x: Any, training: bool) -> list[Any]:
         return [x := layer(x, training=training) for layer in self.layers]
 
     def _losses(self, scores: Any, y: Any) -> Any:

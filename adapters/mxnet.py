@@ -23,9 +23,20 @@ import mxnet as mx  # noqa: E402
 from mxnet import nd, sym  # noqa: E402
 
 
+class SGD(mx.optimizer.SGD):
+    """Calls the operator for one array, which is several times faster than the one for many."""
+
+    def update(self, index: int, weight: nd.NDArray, grad: nd.NDArray, state: nd.NDArray | None) -> None:
+        self._update_count(index)
+        if state is None:
+            nd.sgd_update(weight, grad, lr=self._get_lr(index), out=weight)
+        else:
+            nd.sgd_mom_update(weight, grad, state, lr=self._get_lr(index), momentum=self.momentum, out=weight)
+
+
 def stacked_dense(x: sym.Symbol, weight: sym.Symbol, bias: sym.Symbol | None) -> sym.Symbol:
     product = sym.batch_dot(x, weight)
-    return product if bias is None else sym.broadcast_add(product, bias.expand_dims(1))
+    return product if bias is None else sym.broadcast_add(product, bias)
 
 
 def build_layer(layer: Layer, index: int, x: sym.Symbol, stack: tuple[int, ...]) -> sym.Symbol:
@@ -60,7 +71,7 @@ def build_optimizer(model: Model) -> mx.optimizer.Optimizer:
     rate = {"learning_rate": spec.learning_rate, "lr_scheduler": build_schedule(model)}
     match spec.kind:
         case "sgd":
-            return (mx.optimizer.NAG if spec.nesterov else mx.optimizer.SGD)(momentum=spec.momentum, **rate)
+            return (mx.optimizer.NAG if spec.nesterov else SGD)(momentum=spec.momentum, **rate)
         case "adam":
             return mx.optimizer.Adam(beta1=spec.beta1, beta2=spec.beta2, epsilon=spec.epsilon, **rate)
         case "rmsprop":
@@ -204,8 +215,9 @@ class MXNetAdapter(Adapter):
         return flat, views
 
     def _in_own_layout(self, name: str, array: Array) -> Array:
-        of_batch_norm = isinstance(self.model.layers[int(name.partition(".")[0])], BatchNorm)
-        return array.T if name in self.transposed else array.ravel() if of_batch_norm else array
+        if is_matrix(name):
+            return array if self.stack else array.T
+        return array[:, None] if self.stack and name.endswith(".bias") else array.ravel()
 
     def _in_spec_layout(self, name: str, array: nd.NDArray) -> Array:
         return (array.asnumpy().T if name in self.transposed else array.asnumpy()).reshape(self.shapes[name])

@@ -15,9 +15,20 @@ from torch.optim import lr_scheduler
 
 from dropbench.adapter import Adapter, Batch, Trace
 from dropbench.errors import UsageError
+from dropbench.machine import processor
 from dropbench.spec import Array, BatchNorm, Dense, Dropout, Layer, Model, Weights, is_matrix, is_trained
 
+ONEDNN_IS_FASTER = "AMD" in processor() and torch.backends.mkldnn.is_available()
 ATTRIBUTES = {"scale": "weight", "shift": "bias", "mean": "running_mean", "variance": "running_var"}
+
+
+class Linear(nn.Linear):
+    """On AMD's processors MKL takes a slow path, and PyTorch's oneDNN tensors make large products twice as fast."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if ONEDNN_IS_FASTER and x.is_cpu and len(x) * self.weight.numel() > 5_000_000:
+            return super().forward(x.to_mkldnn()).to_dense()
+        return super().forward(x)
 
 
 class StackedLinear(nn.Module):
@@ -48,7 +59,7 @@ class UnitDropout(nn.Dropout1d):
 def build_layer(layer: Layer, inputs: int, stack: tuple[int, ...]) -> nn.Module:
     match layer:
         case Dense():
-            return (StackedLinear if stack else nn.Linear)(*stack, inputs, layer.units, layer.bias)
+            return (StackedLinear if stack else Linear)(*stack, inputs, layer.units, layer.bias)
         case BatchNorm():
             kind = StackedBatchNorm if stack else nn.BatchNorm1d
             return kind(math.prod(stack) * inputs, eps=layer.epsilon, momentum=1 - layer.momentum).requires_grad_(False)

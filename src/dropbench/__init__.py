@@ -7,7 +7,10 @@ __version__ = "0.1.0"
 
 # Names load on first use, so that `dropbench --help` and the workers import only what they need.
 _PUBLIC = {
-    "api": ("run", "verify", "assert_parity", "report", "frameworks", "defaults", "sweep", "port", "compare", "diff"),
+    "api": ("run", "verify", "assert_parity", "report", "frameworks", "defaults"),
+    "sweeping": ("sweep",),
+    "porting.commands": ("port", "compare"),
+    "changes": ("diff",),
     "adapter": ("Adapter", "Batch", "Trace"),
     "spec": ("Model",),
     "experiment": ("Experiment", "load_experiment"),

@@ -72,5 +72,5 @@ def frameworks(names: Sequence[FrameworkName] = ()) -> pd.DataFrame:
 def _study(kind: str, given: Sequence[ExperimentName], default: Sequence[str], options: Options, full: bool = False) -> Results:
     experiments = [load_experiment(name) for name in given or default]
     words = [f"{name.name}.toml" if isinstance(name, Experiment) else str(name) for name in given] + ["--full"] * full
-    with runner.executed(kind, words, runner.prepare(experiments, options), options, full) as folder:
+    with runner.executed(kind, [kind, *words], runner.prepare(experiments, options), options, full) as folder:
         return write_report(folder)

@@ -67,6 +67,7 @@ def parser() -> argparse.ArgumentParser:
     add("--test", metavar="FILE", help="a separate test table, in place of folds")
     add("--group", metavar="COLUMN", help="keep rows with the same value in one fold")
     add("--ignore", metavar="COLUMN", action="append", help="leave this column out")
+    add("--keep", metavar="COLUMN", action="append", help="use this column, though it looks like an identifier")
     add("--header", action=argparse.BooleanOptionalAction, help="whether the table has column names (default: told from it)")
     add("--decimal", choices=(".", ","), help="the table's decimal mark (default: told from it)")
     add("--sheet", metavar="NAME", help="of a workbook with several")

@@ -13,6 +13,7 @@ from dropbench.spec import Array, Frozen, Task
 
 Metric = Literal["accuracy", "balanced_accuracy", "r2"]
 UNEVEN = 1.5  # classes are uneven when the largest has more than this many times the rows of the smallest
+MAX_ROWS, MAX_VALUES, MAX_CLASSES = 10_000_000, 500_000_000, 1000
 
 
 class Dataset(Frozen):
@@ -54,7 +55,9 @@ def load_dataset(data: Data) -> Dataset:
     loaders = entry_points(group="dropbench.datasets")
     if data.source not in loaders.names:
         raise UsageError(f"data.source: no data set {data.source!r}; choose from {', '.join(sorted(loaders.names))}")
+    if (data.source in ("table", "images")) != bool(data.path):
+        raise UsageError('data.path goes with source = "table" or "images", and they need it')
     dataset: Dataset = loaders[data.source].load()(data)
-    if data.task not in (None, dataset.task):
-        raise UsageError(f"data.task: {data.source} is a {dataset.task} task, not {data.task}")
+    if data.task not in (None, dataset.task, "classification" if dataset.classes else None):
+        raise UsageError(f"data.task: the data is a {dataset.task} task, not {data.task}")
     return dataset

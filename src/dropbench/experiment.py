@@ -5,6 +5,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+import tomli_w
 from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, model_validator
 
 from dropbench.errors import UsageError
@@ -15,8 +16,24 @@ QUICK_DIVISOR = 20
 
 
 class Data(Frozen):
-    source: str  # a built-in data set's name
-    task: Task | None = None
+    source: str  # a built-in data set's name, or "table" or "images" with a path
+    path: str | None = None  # relative to the experiment's file
+    task: Task | Literal["classification"] | None = None
+    test: str | None = None  # a second table with the test rows
+    target: str | None = None
+    group: str | None = None
+    ignore: tuple[str, ...] = ()
+    keep: tuple[str, ...] = ()  # columns that look like identifiers, and are not
+    header: bool | None = None
+    decimal: Literal[".", ","] | None = None
+    sheet: str | None = None
+    backbone: str | None = None
+
+    def relative_to(self, folder: Path) -> Self:
+        paths = {name: str((folder / path).resolve()) for name in ("path", "test") if (path := getattr(self, name))}
+        if self.backbone and (folder / self.backbone).is_dir():
+            paths["backbone"] = str((folder / self.backbone).resolve())
+        return self.replace(**paths)
 
 
 class Split(Frozen):
@@ -135,6 +152,12 @@ class Experiment(Recipe):
         pairs = {name: variant.control or first for name, variant in self.variants.items()}
         return {name: control for name, control in pairs.items() if name != control}
 
+    def toml(self) -> str:
+        fields = self.model_dump(exclude_unset=True, exclude_none=True)
+        for layer, given in zip(self.network.layers or (), fields.get("network", {}).get("layers", ()), strict=False):
+            given["kind"] = layer.kind
+        return tomli_w.dumps({"format": self.format} | fields)
+
     def shortened(self) -> Self:
         """The `--quick` form: one repeat of a twentieth of the epochs, with any schedule squeezed to match."""
         variants = {}
@@ -182,4 +205,5 @@ def load_experiment(source: str | Path | Experiment) -> Experiment:
         fields = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
         raise UsageError(f"{source} cannot be read as TOML in UTF-8: {error}") from None
-    return parse_experiment({"name": path.stem} | fields, str(source))
+    experiment = parse_experiment({"name": path.stem} | fields, str(source))
+    return experiment.replace(data=experiment.data.relative_to(path.parent))

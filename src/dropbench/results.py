@@ -171,11 +171,11 @@ class Results:
                         *(*key, times["import_seconds"], times["build_seconds"]),
                         *statistics.median(steps[framework])[:3],
                         *statistics.median(steps[framework] / min(steps.values(), key=np.median))[:3],
-                        *(others[0], 1 / others[1], self.parity.get(key, "skipped"), times["host"]),
+                        *(others[0], 1 / others[1], times["peak_bytes"], self.parity.get(key, "skipped"), times["host"]),
                     )
                 )
         spreads = ("step_seconds", "step_low", "step_high", "ratio", "ratio_low", "ratio_high")
-        columns = [*KEYS, "import_seconds", "build_seconds", *spreads, "latency_seconds", "rows_per_second", "parity", "host"]
+        columns = [*KEYS, "import_seconds", "build_seconds", *spreads, "latency_seconds", "rows_per_second", "peak_bytes", "parity", "host"]
         return pd.DataFrame(rows, columns=columns)
 
     @cached_property

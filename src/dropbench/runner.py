@@ -34,7 +34,7 @@ class Options(Frozen):
     out: Path | None = None
     overwrite: bool = False
     quick: bool = False
-    timing: bool = True
+    timing: bool | Literal["all"] = True  # True times one variant of each experiment
     device: Literal["cpu", "cuda"] = "cpu"
     scheduler: str | None = None
     timeout: PositiveFloat = PATIENCE
@@ -90,11 +90,14 @@ def start_frameworks(pool: Pool, frameworks: list[Framework], at_once: int) -> t
 
 
 @contextmanager
-def executed(kind: Any, words: list[str], studies: list[Study], options: Options, full: bool = False) -> Iterator[Path]:
-    """Do what `dropbench <kind> <words>` asks, and give the result folder while no other run can write to it."""
+def executed(kind: Any, words: list[str], studies: list[Study], options: Options, full: bool = False, files: dict[str, bytes] | None = None) -> Iterator[Path]:
+    """Do what `dropbench <words>` asks, and give the result folder while no other run can write to it.
+
+    `files` are written there too.
+    """
     named, train = options.named_frameworks(), kind in ("run", "sweep")
     frameworks = parse_frameworks(named or DEFAULT_FRAMEWORKS, options.device)
-    timed = train and options.timing
+    timed = train and bool(options.timing)
     fitting = workers_that_fit(studies, len(frameworks), train)
     pool = Cluster(options.scheduler, options.timeout) if options.scheduler else Pool(options.timeout)
     with ExitStack() as claim:
@@ -108,10 +111,10 @@ def executed(kind: Any, words: list[str], studies: list[Study], options: Options
             jobs = [job for study in studies for each in running for job in study.jobs(each, running[each], train, full)]
             jobs += defaults_jobs(running)
             versions = {framework.label: description["versions"] for framework, description in running.items()}
-            timings = {_timing_entry(study, versions, options): study for study in studies if timed}
+            timings = {entry: study for study in studies if timed for entry in _timing_entries(study, versions, options)}
             manifest = store.Manifest(
                 kind=kind,
-                command=shlex.join(["dropbench", kind, *words, *options.flags()]),
+                command=shlex.join(["dropbench", *words, *options.flags()]),
                 **options.model_dump(include={"seed", "quick", "device"}),
                 frameworks=versions,
                 missing=missing,
@@ -120,7 +123,7 @@ def executed(kind: Any, words: list[str], studies: list[Study], options: Options
                 jobs=[*map(_job_entry, jobs), *timings],
             )
             folder = claim.enter_context(store.claimed(options.out, kind))
-            store.begin(folder, manifest, options.overwrite)
+            store.begin(folder, manifest, options.overwrite, files or {})
             for data in (study.data for study in studies if train):
                 plane = {"x": data.x} if data.x.shape[1] == 2 else {}  # for decision boundaries
                 store.write_whole(store.data_path(folder, data.fingerprint), pack({"y": data.y} | plane))
@@ -171,11 +174,11 @@ def _time(pool: Pool, frameworks: list[Framework], study: Study, entry: store.Jo
     return {}
 
 
-def _timing_entry(study: Study, versions: dict, options: Options) -> store.JobEntry:
-    """The variant that is timed is the last one with dropout."""
-    variant = max(reversed(study.models), key=lambda variant: study.models[variant].has("dropout"))
-    key = study.key("timing", versions, options.device, variant, study.recipes[variant].model_dump())
-    return store.JobEntry(key=key, kind="timing", experiment=study.experiment.name, variant=variant)
+def _timing_entries(study: Study, versions: dict, options: Options) -> Iterator[store.JobEntry]:
+    last_with_dropout = max(reversed(study.models), key=lambda variant: study.models[variant].has("dropout"))
+    for variant in study.models if options.timing == "all" else [last_with_dropout]:
+        key = study.key("timing", versions, options.device, variant, study.recipes[variant].model_dump())
+        yield store.JobEntry(key=key, kind="timing", experiment=study.experiment.name, variant=variant)
 
 
 def _job_entry(job: Job) -> store.JobEntry:

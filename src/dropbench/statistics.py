@@ -20,6 +20,9 @@ class Scores(NamedTuple):
     def __sub__(self, other: "Scores") -> "Scores":
         return Scores(self.rows - other.rows, self.folds)
 
+    def first(self, repeats: int) -> "Scores":
+        return Scores(self.rows[:repeats], None if self.folds is None else self.folds[:repeats])
+
     def per_model(self) -> Array:
         if self.folds is None:
             return self.rows.mean(1, dtype=float)

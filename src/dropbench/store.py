@@ -1,7 +1,6 @@
 """The result folder: `run.json` says what was asked, and `jobs/` holds what each job found. The rest is derived."""
 
 import os
-import platform
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +9,6 @@ from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
-import psutil
 from filelock import FileLock, Timeout
 from pydantic import Field, ValidationError
 
@@ -18,6 +16,7 @@ import dropbench
 from dropbench.dataset import Metric
 from dropbench.errors import UsageError
 from dropbench.experiment import Experiment, explain
+from dropbench.machine import machine
 from dropbench.spec import Frozen, Task
 
 MANIFEST = "run.json"
@@ -44,17 +43,6 @@ class DataEntry(Frozen):
     rows: int
     features: int
     notes: tuple[str, ...] = ()
-
-
-def machine() -> dict[str, Any]:
-    info = Path("/proc/cpuinfo")
-    names = [line for line in info.read_text().splitlines() if line.startswith("model name")] if info.exists() else []
-    return {
-        "system": f"{platform.system()} {platform.machine()}",
-        "processor": names[0].partition(": ")[2] if names else platform.processor(),
-        "cores": os.cpu_count(),
-        "memory_gb": round(psutil.virtual_memory().total / 2**30),
-    }
 
 
 class Manifest(Frozen):
@@ -136,11 +124,16 @@ def claimed(out: str | Path | None, kind: str) -> Iterator[Path]:
         yield folder
 
 
-def begin(folder: Path, manifest: Manifest, overwrite: bool, also: tuple[str, ...] = ()) -> None:
-    """Write the manifest, unless that would lose what the folder holds. `also` names other files to be written."""
+def begin(folder: Path, manifest: Manifest, overwrite: bool, files: dict[str, bytes]) -> None:
+    """Write the manifest and `files`, unless that would lose what the folder holds."""
     advice = "choose another --out, or add --overwrite"
     wanted = {job.key for job in manifest.jobs}
-    if (folder / MANIFEST).exists():
+    resumed = (folder / MANIFEST).exists()
+    taken = [name for name in files if (folder / name).exists() and (folder / name).read_bytes() != files[name]]
+    taken += [name for name in DERIVED if (folder / name).exists() and not resumed]
+    if taken and not overwrite:
+        raise UsageError(f"{folder / taken[0]} would be overwritten; {advice}")
+    if resumed:
         earlier = read_manifest(folder)
         stored = [job for job in earlier.jobs if job_path(folder, job.key).exists()]
         lost = [job for job in stored if job.key not in wanted]
@@ -148,13 +141,13 @@ def begin(folder: Path, manifest: Manifest, overwrite: bool, also: tuple[str, ..
             raise UsageError(f"{folder} holds results {reason}; {advice}")
         for job in stored if overwrite else lost:
             job_path(folder, job.key).unlink()
-    elif not overwrite and (taken := [name for name in (*DERIVED, *also) if (folder / name).exists()]):
-        raise UsageError(f"{folder / taken[0]} exists; {advice}")
     for partial in folder.glob("jobs/.*.partial"):  # left by a run that was killed
         partial.unlink()
     for name in DERIVED:  # an old verdict must not stand beside a run that stops halfway
         (folder / name).unlink(missing_ok=True)
     write_manifest(folder, manifest)
+    for name, content in files.items():
+        write_whole(folder / name, content)
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
@@ -167,7 +160,7 @@ def _difference(earlier: Manifest, now: Manifest, lost: list[JobEntry]) -> str |
         return f"with more repeats of {fewer[0]}" if fewer else None
     job = lost[0]
     differences = {
-        f"of `dropbench {earlier.kind}`": earlier.kind != now.kind,
+        f"of `dropbench {earlier.kind}`": earlier.kind != now.kind and "verify" in (earlier.kind, now.kind),
         "with another seed": earlier.seed != now.seed,
         "with another --quick setting": earlier.quick != now.quick,
         f"for {job.framework}, which this run lacks": job.framework not in now.frameworks,

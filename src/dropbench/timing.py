@@ -12,6 +12,7 @@ from dropbench.experiment import Recipe
 from dropbench.feed import Feed, Member
 from dropbench.host import Host
 from dropbench.jobs import step_seconds
+from dropbench.machine import peak_memory
 from dropbench.workers.frameworks import Framework
 from dropbench.workers.pool import Pool
 
@@ -22,6 +23,8 @@ THROUGHPUT_ROWS = 1024
 
 def prepare(host: Host, data: Dataset, recipe: Recipe, member: Member, seed: int, seconds: float) -> dict[str, Any]:
     """Build the network and take its first steps, which compile it. The batches are gathered outside the clock."""
+    host.kept.pop("timed", None)
+    peak_memory()  # starts the count afresh
     feed = Feed(recipe.replace(training=recipe.training.replace(epochs=1_000_000)), data, [member], seed)
     wanted, steps, runs = max(1, round(seconds / step_seconds(feed.model))), 0, []
     for batches in chain.from_iterable(feed.epochs()):
@@ -37,7 +40,7 @@ def prepare(host: Host, data: Dataset, recipe: Recipe, member: Member, seed: int
     build_seconds = perf_counter() - start
     host.kept["timed"] = network, runs, rows
     one_round(host)  # warms the caches
-    return {"build_seconds": build_seconds, "steps": steps, "host": platform.node()}
+    return {"build_seconds": build_seconds, "peak_bytes": peak_memory(), "steps": steps, "host": platform.node()}
 
 
 def one_round(host: Host) -> dict[str, float]:

@@ -1,0 +1,1 @@
+"""Port and compare trained models. A framework's reader turns a model into a `Portable`; the rest is shared."""

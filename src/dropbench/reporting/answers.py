@@ -1,5 +1,6 @@
 """The report's questions, answered in sentences that are computed from the results."""
 
+import re
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
@@ -38,15 +39,17 @@ def counted(count: int, noun: str) -> str:
 
 
 def sentence(text: str) -> str:
-    return text[:1].upper() + text[1:].rstrip(".") + "." if text else ""
+    """With a full stop, and a capital unless it begins with a file's or a function's name."""
+    text = text[:1].upper() + text[1:] if re.match(r"[a-z]+[ ,]", text) else text
+    return text.rstrip(".") + "." if text else ""
 
 
-def score(value: float, metric: str) -> str:
-    return "–" if pd.isna(value) else f"{value:.3f}" if metric == "r2" else f"{value:.{2 if value > 0.97 else 1}%}"
+def score(value: float, metric: str, digits: int = 1) -> str:
+    return "–" if pd.isna(value) else f"{value:.3f}" if metric == "r2" else f"{value:.{digits}%}"
 
 
-def points(value: float, metric: str) -> str:
-    return f"{value:+.3f}" if metric == "r2" else f"{100 * value:+.{2 if abs(value) < 0.002 else 1}f}"
+def points(value: float, metric: str, digits: int = 1) -> str:
+    return f"{value:+.3f}" if metric == "r2" else f"{100 * value:+.{digits}f}"
 
 
 def seconds(value: float) -> str:
@@ -69,8 +72,15 @@ def failures(results: Results) -> list[Failure]:
         place = [" ".join(dict.fromkeys((first.experiment, first.variant))).strip(), first.subject]
         place += ["" if pd.isna(first.step) else f"step {first.step}", first.where, figures(first)]
         evidence = f"{first.check}: " + ", ".join(filter(None, place))
-        found.append(Failure(framework, sentence(cause), sentence(first.fix), evidence, len(group)))
+        subject = first.experiment if results.manifest.kind in ("port", "compare") else framework
+        found.append(Failure(subject, sentence(cause), sentence(first.fix), evidence, len(group)))
     return sorted(found, key=lambda failure: not failure.fix)
+
+
+def is_sweep(results: Results) -> bool:
+    """Whether the variants are named for their rates, as in a sweep and when its experiment is run again."""
+    names = [name for experiment in results.manifest.experiments.values() for name in experiment.variants]
+    return len(results.manifest.experiments) == 1 and all(re.fullmatch(r"[01](\.\d+)?( .*)?", name) for name in names)
 
 
 def answers(results: Results) -> list[Answer]:
@@ -82,7 +92,7 @@ def answers(results: Results) -> list[Answer]:
     checked = [_agreement(results), _inference(results)]
     if kind == "verify":
         return checked
-    return [_effects(results), *checked, _speed(results)] if kind == "sweep" else [*checked, _effects(results), _speed(results)]
+    return [_effects(results), *checked, _speed(results)] if is_sweep(results) else [*checked, _effects(results), _speed(results)]
 
 
 def _same_network(results: Results) -> Answer:
@@ -92,11 +102,12 @@ def _same_network(results: Results) -> Answer:
         return Answer(question, "bad", "No.", [sentence(same.cause[same.status == "fail"].iloc[0])])
     if (checks.check == "job").any():
         return Answer(question, "bad", "Unknown: the proof did not run to its end.", [])
+    if (same.status == "skipped").any():
+        return Answer(question, "open" if results.ok else "bad", "The layers and weights are, but that is not proven.", [sentence(same.cause[same.status == "skipped"].iloc[0])])
     outputs = next(same[same.check == "same_predictions"].itertuples())
-    details = [f"Outputs and gradients agree to float32 rounding. The worst output is off by {figures(outputs)}."]
-    details += [sentence(cause) for cause in checks.cause[checks.status == "convention"]]
+    details = [f"Outputs and gradients agree to float32 rounding. The outputs differ by {outputs.relative:.1e} of their size."]
     if not results.ok:
-        return Answer(question, "bad", "The weights and layers are, but not everything holds.", details)
+        return Answer(question, "bad", "At inference, yes. In training, no.", details)
     return Answer(question, "good", "Yes.", details)
 
 
@@ -146,15 +157,22 @@ def _inference(results: Results) -> Answer:
 
 def _effect(row: Any, metric: str) -> str:
     unit = "R²" if metric == "r2" else "points"
-    return f"{points(row.effect, metric)} {unit} (95% interval {points(row.low, metric)} to {points(row.high, metric)})"
+    digits = 2 if min(abs(row.low), abs(row.high)) < 0.001 or row.high - row.low < 0.005 else 1
+    effect, low, high = (points(value, metric, digits) for value in (row.effect, row.low, row.high))
+    return f"{effect} {unit} (95% interval {low} to {high})"
 
 
 def _effects(results: Results) -> Answer:
     effects, question = results.effects[results.effects.framework == ALL], "Does dropout help?"
     if effects.empty:
         return Answer(question, "open", "Unknown: no two variants were trained and passed their checks.", [])
-    if results.manifest.kind == "sweep":
-        return _choice(results, effects)
+    answer = _choice(results, effects) if is_sweep(results) else _comparisons(results, effects)
+    # Dropout slows learning, so a short run is biased against it.
+    return answer._replace(tone="open", headline="A quick run cannot tell.") if results.manifest.quick else answer
+
+
+def _comparisons(results: Results, effects: pd.DataFrame) -> Answer:
+    question = "Does dropout help?"
     rates = {key: [layer for layer in model.layers if layer.kind == "dropout"] for key, model in results.networks.items()}
     if any(rates[row.experiment, row.variant] == rates[row.experiment, row.control] for row in effects.itertuples()):
         question = "Which changes help?"
@@ -164,7 +182,7 @@ def _effects(results: Results) -> Answer:
             parts.append(f"{verdict} in {listed(rows.experiment + ' (' + rows.variant + ')')}")
     for row in effects.itertuples():
         against = "" if row.control == next(iter(results.manifest.experiments[row.experiment].variants)) else f" against {row.control}"
-        note = ", from one seed" if "not other seeds" in row.covers else ""
+        note = ", one seed" if "not other seeds" in row.covers else ""
         details.append(f"{row.experiment}, {row.variant}{against}: {_effect(row, results.manifest.data[row.experiment].metric)}{note}.")
     rest = "; elsewhere no effect can be told from chance" * (effects.verdict == "not distinguishable").any()
     subject = "It" if question.startswith("Does") else "A change"
@@ -176,10 +194,9 @@ def _choice(results: Results, effects: pd.DataFrame) -> Answer:
     metric, variants = results.manifest.data[name].metric, list(results.manifest.experiments[name].variants)
     rates = all(variant.replace(".", "").isdigit() for variant in variants)
     noun, prefix = ("rate", "rate ") if rates else ("setting", "")
-    control = "no dropout" if variants[0] == "0" else prefix + variants[0]
     helping = effects[effects.verdict == "helps"]
     best = next((helping if len(helping) else effects).nlargest(1, "effect").itertuples())
-    hurting = listed(effects.variant[effects.verdict == "hurts"])
+    hurting, control = listed(effects.variant[effects.verdict == "hurts"]), "no dropout"
     details = [f"Worse than {control}: {prefix}{hurting}."] if hurting else []
     if len(helping):
         headline = f"Yes: {prefix}{best.variant} is best, and gains {_effect(best, metric)} over {control}."
@@ -198,10 +215,12 @@ def _choice(results: Results, effects: pd.DataFrame) -> Answer:
 
 
 def _speed(results: Results) -> Answer:
-    question, winners, details = "Which framework is fastest?", {}, []
+    question, winners, details = "Which framework is fastest?", [], []
     if results.timings.empty:
         return Answer(question, "open", "Not timed.", [])
-    for name, timed in results.timings.groupby("experiment", sort=False):
+    several = results.timings.duplicated(["experiment", "framework"]).any()
+    for (experiment, variant), timed in results.timings.groupby(["experiment", "variant"], sort=False):
+        name = f"{experiment} {variant}" if several else experiment
         failed = timed.parity.isin(["fail", "skipped"])
         ranked = list(timed[~failed].sort_values("step_seconds").itertuples())
         text = "nothing to rank"
@@ -211,21 +230,21 @@ def _speed(results: Results) -> Answer:
             text += "".join(f", {each.framework} {each.step_seconds / first.step_seconds:.2f}× that" for each in rest)
             # The ratios are paired round by round, against the fastest of all that were timed.
             if rest and all(each.ratio_low > first.ratio_high for each in rest):
-                winners[name] = first.framework
+                lead = rest[0].step_seconds / first.step_seconds
+                winners.append(f"{first.framework} on {name} ({lead:.{1 + (lead < 1.1)}f}× the next)")
             elif rest:
                 text += "; too close to call"
         left_out = f" ({listed(timed.framework[failed])} failed parity, and is not ranked)" if failed.any() else ""
         details.append(f"{name}: {text}{left_out}.")
     details.append("One model on one thread in dropbench's fast loop. Plain loops may rank otherwise.")
-    wins = [f"{winner} on {listed(name for name in winners if winners[name] == winner)}" for winner in dict.fromkeys(winners.values())]
     alone = "Only one framework was timed." if results.timings.framework.nunique() == 1 else "No clear winner."
-    return Answer(question, "plain", "; ".join(wins) + "." if wins else alone, details)
+    return Answer(question, "plain", listed(winners) + "." if winners else alone, details)
 
 
 def summary_table(results: Results) -> list[list[str]]:
     """The small table of the terminal, the Markdown summary and notebooks. The first row is its header."""
     if results.manifest.kind in ("port", "compare"):
-        shown = results.checks[["framework", "check", "status"]].to_numpy().tolist()
+        shown = results.checks[["experiment", "check", "status"]].to_numpy().tolist()
         return [["model", "check", "status"], *shown]
     if results.manifest.kind == "defaults":
         return [["setting", *results.defaults], *results.defaults.reset_index().to_numpy().tolist()]
@@ -239,5 +258,5 @@ def summary_table(results: Results) -> list[list[str]]:
     for row in results.summary.itertuples():
         metric = metrics[row.experiment]
         spread = "" if pd.isna(row.test_sd) else " ± " + points(row.test_sd, metric)[1:]
-        rows.append([row.experiment, row.variant, row.framework, score(row.test_score, metric) + spread, seconds(row.train_seconds), row.parity])
+        rows.append([row.experiment, row.variant, row.framework, score(row.test_score, metric, 2) + spread, seconds(row.train_seconds), row.parity])
     return rows

@@ -36,7 +36,7 @@ def mark(kind: str, style: dict | None = None, **encoding: Any) -> Chart:
 
 
 def number(field: str, title: str | None = None, **scale: Any) -> Chart:
-    return {"field": field, "type": "quantitative", "title": title, "scale": {"zero": False} | scale}
+    return {"field": field, "type": "quantitative", "title": title, "scale": scale if scale.get("type") else {"zero": False} | scale}
 
 
 def label(field: str, **more: Any) -> Chart:
@@ -115,9 +115,13 @@ class Charts:
             return None
         parts = _thinned(rows).rename(columns={f"train_{measure}": "training", f"test_{measure}": "test"})
         table = parts.melt(["framework", "epoch"], ["test", "training"], "rows", measure)
-        table[measure] *= 100 if measure == "accuracy" else 1
+        table[measure] *= (factor := 100 if measure == "accuracy" else 1)
         dash = label("rows", legend=None, scale={"domain": ["test", "training"], "range": [[1, 0], [4, 3]]})
-        return self._lines(table, measure, color=self.colour, strokeDash=dash)
+        drawn = self._lines(table, measure, color=self.colour, strokeDash=dash)
+        # One scale for all variants, so that their charts can be compared.
+        every = _thinned(self.own(self.results.curves))[[f"train_{measure}", f"test_{measure}"]].to_numpy()
+        drawn["encoding"]["y"]["scale"] |= {"domain": [float(factor * every.min()), float(factor * every.max())], "nice": True}
+        return drawn
 
     def curves_by_variant(self) -> Chart | None:
         measure, rows = "accuracy" if self.data.classes else "loss", self.own(self.results.curves)
@@ -152,7 +156,7 @@ class Charts:
         rows = rows.iloc[:: 1 + len(rows) // 400]
         axes = {axis: number(f"x{n + 1}", f"feature {n + 1}", domain=[float(low[n]), float(high[n])], nice=False) for n, axis in enumerate("xy")}
         legend = {"orient": "bottom", "symbolStrokeColor": INK, "symbolFillColor": "transparent"}
-        faint = label("rows", scale={"domain": ["training", "test"], "range": [1, 0.35]}, legend=legend)
+        faint = label("rows", type="ordinal", sort="descending", scale={"range": [1, 0.35]}, legend=legend)
         points = mark("point", {"color": INK, "size": 36}, shape=label("label", legend=legend), opacity=faint)
         lines = mark("circle", {"size": 9, "opacity": 0.8}, color=self.colour)
         return chart(pd.concat(edges), lines, points | {"data": chart(rows)["data"]}, height=280, **axes)
@@ -171,22 +175,21 @@ class Charts:
         table = table.assign(step=table.step // width * width + 1).groupby(["framework", "step"], sort=False).max().reset_index()
         table["ratio"] = table.ratio.clip(*RATIO_RANGE)
         y = number("ratio", "error / limit", type="log", domain=[min(0.1, table.ratio.min()), max(2.0, table.ratio.max())])
-        line = mark("line", {"point": {"size": 12}}, x=number("step", "step"), y=y | {"axis": {"tickCount": 5, "format": "~g"}}, color=self.colour)
+        line = mark("line", {"point": {"size": 12}}, x=number("step", "step"), y=y | {"axis": {"values": [0.001, 0.01, 0.1, 1, 10, 1e2, 1e4, 1e6], "format": "~g"}}, color=self.colour)
         return chart(table, line, rule("y", 1), height=150)
 
     def times(self) -> Chart | None:
-        rows = self.own(self.results.timings)
+        rows = self.own(self.results.timings).drop_duplicates("framework", keep="last")
         if rows.empty or (model := self.results.networks.get((self.name, variant := rows.variant.iloc[0]))) is None:
             return None
         steps = model.steps_per_epoch * self.experiment.recipe(variant).training.epochs
         phases = {"import": rows.import_seconds, "build and compile": rows.build_seconds, "steady training": steps * rows.step_seconds}
         table = rows[["framework", "parity"]].assign(**phases).melt(["framework", "parity"], var_name="phase", value_name="seconds")
         legend = {"orient": "bottom", "symbolFillColor": INK, "columnPadding": 6}
-        shade = label("phase", scale={"domain": list(phases), "range": [0.25, 0.55, 1]}, legend=legend)
+        shade = label("phase", type="ordinal", sort=list(phases), scale={"range": [0.25, 0.55, 1]}, legend=legend)
         x = number("seconds", "seconds for one model", zero=True) | {"stack": True}
-        order = {"field": "phase", "sort": "ascending"}
         table["order"] = table.phase.map(list(phases).index)
-        bars = mark("bar", x=x, y=label("framework"), color=self.colour, opacity=shade, order=order | {"field": "order"})
+        bars = mark("bar", {"opacity": 1}, x=x, y=label("framework"), color=self.colour, opacity=shade, order={"field": "order"})
         return chart(table, bars, height=28 * len(rows))
 
     def _intervals(self, table: pd.DataFrame, field: str, title: str, colour: Chart, special: str) -> Chart:
@@ -197,7 +200,7 @@ class Charts:
         return chart(table, line, dot, height=table.variant.nunique() * (16 + 12 * table.framework.nunique()))
 
     def _lines(self, table: pd.DataFrame, measure: str, **encoding: Any) -> Chart:
-        x = number("epoch", "epoch", nice=False) | {"axis": {"tickMinStep": 1}}
+        x = number("epoch", "epoch", nice=False) | {"axis": {"tickMinStep": 1, "format": "d"}}
         y = number(measure, "accuracy, %" if measure == "accuracy" else "loss")
         style = {"strokeWidth": 1.5, "point": table.epoch.nunique() < 4}
         colour = {"color": encoding["color"]}

@@ -41,6 +41,7 @@ def markdown(results: Results) -> str:
         lines += [f"**{_plain(failure.framework)} failed.** {_plain(f'{failure.cause} {failure.fix} ({failure.evidence})')}", ""]
     for answer in answers.answers(results):
         lines += [f"**{answer.question}** {_plain(answer.headline)}", "", *(f"- {_plain(each)}" for each in answer.details), ""]
+    lines += [*(f"- {_plain(note[2:])}" if note.startswith("- ") else f"{_plain(note)}\n" for note in manifest.notes), ""]
     header, *rows = answers.summary_table(results)
     lines += [f"| {' | '.join(row)} |" for row in (map(_plain, header), ["---"] * len(header), *(map(_plain, row) for row in rows))]
     return "\n".join([*lines, "", f"    {' '.join(manifest.command.splitlines())}", ""])

@@ -12,7 +12,6 @@ import jinja2
 import numpy as np
 import pandas as pd
 import platformdirs
-import tomli_w
 from PIL import Image
 
 from dropbench.checks.verdicts import DESCRIPTIONS
@@ -76,13 +75,13 @@ def write_report(folder: Path, history: Path | None = None) -> Results:
         experiments=experiments,
         colours=colours(manifest.frameworks),
         grid=_grid(results),
+        is_sweep=answers.is_sweep(results),
         descriptions=DESCRIPTIONS,
         metrics=answers.METRICS,
         matrices={name: _matrices(results, name) for name in experiments},
         largest_matrix=LARGEST_MATRIX,
         misread={name: _misread(results, name) for name in experiments},
         history=history_charts(read_history(history)) if history else {},
-        specs={name: tomli_w.dumps(spec.model_dump(exclude_none=True)) for name, spec in manifest.experiments.items()},
         downloads=downloads,
         library=chart_library() if experiments or history else "",
     )

@@ -1,6 +1,5 @@
 """Workers on this machine, started on demand and kept for the next job."""
 
-import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,6 +7,7 @@ from typing import Any, Self
 
 from dropbench.dataset import Dataset
 from dropbench.errors import JobError
+from dropbench.machine import cores
 from dropbench.workers.frameworks import Framework
 from dropbench.workers.process import Progress, Worker
 
@@ -35,7 +35,7 @@ class Pool:
 
     @property
     def cores(self) -> int:
-        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return cores()
 
     def describe(self, framework: Framework) -> dict[str, Any]:
         with self._worker(framework) as worker:

@@ -8,7 +8,6 @@ import queue
 import sys
 import threading
 import traceback
-import types
 from collections.abc import Callable
 from functools import cache
 from importlib.metadata import entry_points
@@ -24,7 +23,7 @@ import dropbench
 from dropbench.adapter import Adapter
 from dropbench.dataset import Dataset
 from dropbench.errors import JobError, UsageError
-from dropbench.host import Host
+from dropbench.host import Host, run_file
 from dropbench.workers.messages import receive, send, unpack
 
 TICK_SECONDS = 0.25
@@ -35,10 +34,7 @@ def load_adapter(target: str, source: str | None) -> type[Adapter]:
     if source is None:
         return entry_points(group="dropbench.adapters")[target].load()
     file, _, name = target.rpartition(":")
-    module = sys.modules["user_adapter"] = types.ModuleType("user_adapter")
-    module.__file__ = file
-    sys.path.append(str(Path(file).parent))
-    exec(compile(source, file, "exec"), vars(module))
+    module = run_file("user_adapter", file, source)
     found = {
         key: value
         for key, value in vars(module).items()

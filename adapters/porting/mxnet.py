@@ -1,0 +1,215 @@
+"""MXNet models, read from their symbol's graph. Gluon blocks give theirs when they are called on a symbol."""
+
+import json
+from ast import literal_eval
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import mxnet as mx
+from mxnet import gluon, nd, sym
+
+from dropbench.errors import UsageError
+from dropbench.porting.portable import Chain, Original, Portable, refuse, setting
+from dropbench.spec import Activation, Array, BatchNorm, Dense, Dropout, Layer
+
+MODELS = (gluon.Block, mx.mod.Module)
+# Output layers ignore the gradient that they are given. These operators compute the same outputs, and do not.
+PLAIN_OUTPUTS = {"SoftmaxOutput": "softmax", "Softmax": "softmax", "LogisticRegressionOutput": "sigmoid", "LinearRegressionOutput": "_copy"}
+ATTRIBUTES = {"scale": "gamma", "shift": "beta", "mean": "running_mean", "variance": "running_var"}
+
+
+def _true(text: str) -> bool:
+    return text.lower() in ("true", "1")
+
+
+def _add_node(chain: Chain, node: dict, own: list[Array]) -> None:
+    name, operator, given = node["name"], PLAIN_OUTPUTS.get(node["op"], node["op"]), node.get("attrs", {})
+    kind = given.get("act_type", "leaky") if operator in ("Activation", "LeakyReLU") else operator
+    before_dense = not any(isinstance(layer, Dense) for layer in chain.layers)
+    if kind == "FullyConnected":
+        if own[0].ndim != 2 or len(own[0]) != int(given["num_hidden"]):
+            raise UsageError(f"layer {name!r} has {given['num_hidden']} units, and weights of shape {own[0].shape}; are they this model's?")
+        chain.add(name, Dense(units=len(own[0]), bias=len(own) > 1), weight=own[0].T, bias=own[1] if own[1:] else None)
+    elif kind in ("relu", "tanh", "sigmoid", "gelu"):
+        chain.add(name, Activation(kind=kind))
+    elif kind == "leaky" and (slope := setting(given.get("slope", 0.25))) >= 0:
+        chain.add(name, Activation(kind="leaky_relu", slope=slope))
+    elif kind == "BatchNorm" and given.get("axis", "1") in ("1", "-1"):
+        scaled = not _true(given.get("fix_gamma", "True"))
+        layer = BatchNorm(epsilon=setting(given.get("eps", 1e-3)), momentum=setting(given.get("momentum", 0.9)), scale=scaled)
+        chain.add(name, layer, scale=own[0] if scaled else None, shift=own[1], mean=own[2], variance=own[3])
+        chain.notes += [f"{name!r} uses its running statistics in training too, which is not carried over"] * _true(given.get("use_global_stats", ""))
+    elif kind == "Dropout" and (axes := tuple(literal_eval(given.get("axes", "()")))) in ((), (0,), (1,)):
+        layer = Dropout(rate=setting(given.get("p", 0.5)), shared_along=("batch", "features")[axes[0]] if axes else None)  # type: ignore[assignment]
+        chain.add(name, layer)
+        chain.stuck_on += [name] * (given.get("mode") == "always" and float(given.get("p", 0.5)) > 0)
+    elif kind in ("softmax", "log_softmax", "SoftmaxActivation") and given.get("axis", "-1") in ("1", "-1") and given.get("temperature", "None") in ("None", "1", "1.0"):
+        chain.end_with(name, "log_softmax" if kind == "log_softmax" else "softmax")
+    elif kind == "Flatten" or (kind == "Reshape" and before_dense and _flattens(literal_eval(given.get("shape", "()")))):
+        chain.flatten |= before_dense
+    elif kind != "_copy":
+        refuse(name, f"it is {operator}({', '.join(f'{key}={value}' for key, value in given.items() if not key.startswith('__'))})")
+
+
+def _flattens(shape: Any) -> bool:
+    return len(shape) == 2 and shape[0] in (0, -1)
+
+
+class MXNetModel(Original):
+    def __init__(self, symbol: sym.Symbol, arrays: dict[str, nd.NDArray], block: gluon.Block | None = None) -> None:
+        self.symbol, self.block = symbol, block
+        self.arrays = {name.removeprefix("arg:").removeprefix("aux:"): array.copyto(mx.cpu()) for name, array in arrays.items()}
+        self.graph = json.loads(symbol.tojson())
+        self.path = []  # from the input to the output, along each operator's first input
+        index = self.graph["heads"][0][0]
+        while (node := self.graph["nodes"][index])["op"] != "null":
+            self.path.insert(0, node)
+            if not node["inputs"]:
+                refuse(node["name"], f"it is {node['op']}")
+            index = node["inputs"][0][0]
+        self.input = node["name"]
+
+    def describe(self) -> Portable:
+        if len(self.graph["heads"]) != 1:
+            raise UsageError("the model has several outputs, which is not supported")
+        chain, used = Chain(), set()
+        for node in self.path:
+            others = [] if node["op"] in PLAIN_OUTPUTS else [self.graph["nodes"][index] for index, *_ in node["inputs"][1:]]
+            names = [other["name"] for other in others]
+            if any(other["op"] != "null" for other in others) or used & set(names) or self.input in names:
+                refuse(node["name"], f"this {node['op']} joins two values, or shares its weights")
+            if lacking := [name for name in names if name not in self.arrays]:
+                raise UsageError(f"the weights file has no {lacking[0]!r}; give the one saved with this symbol, by export() or save_checkpoint()")
+            used |= set(names)
+            _add_node(chain, node, [self.arrays[name].asnumpy() for name in names])
+        return chain.portable()
+
+    def outputs(self, x: Array, training: bool = False) -> Array:
+        if self.block is not None and not training:
+            device = next(iter(self.block.collect_params().values())).list_ctx()[0]
+            return self.block(nd.array(x, device)).asnumpy()
+        return self._bind(self.symbol, x).forward(is_train=training)[0].asnumpy()
+
+    def input_gradient(self, x: Array, weights: Array) -> Array:
+        # An executor takes gradients in training mode only, so the graph is made to act there as at inference.
+        graph = json.loads(self.symbol.tojson())
+        for node in graph["nodes"]:
+            if node["op"] == "BatchNorm":
+                node["attrs"] = node.get("attrs", {}) | {"use_global_stats": "True"}
+            elif node["op"] == "Dropout" or node["op"] in PLAIN_OUTPUTS:
+                node.update(op=PLAIN_OUTPUTS.get(node["op"], "_copy"), attrs={}, inputs=node["inputs"][:1])
+        executor = self._bind(sym.load_json(json.dumps(graph)), x)
+        executor.forward(is_train=True)
+        executor.backward(nd.array(weights))
+        return executor.grad_dict[self.input].asnumpy()
+
+    def _bind(self, symbol: sym.Symbol, x: Array) -> Any:
+        executor = symbol.simple_bind(mx.cpu(), **{self.input: x.shape})
+        executor.copy_params_from(self.arrays, self.arrays, allow_extra_params=True)
+        executor.arg_dict[self.input][:] = x
+        return executor
+
+
+def _arrays(path: Path) -> dict[str, nd.NDArray]:
+    try:
+        arrays = nd.load(str(path))
+    except mx.MXNetError:
+        arrays = None
+    if not isinstance(arrays, dict):
+        raise UsageError(f"{path.name} is truncated, or is not an MXNet .params file")
+    return arrays
+
+
+def read(path: Path, weights: Path | None) -> Original:
+    try:
+        for node in json.loads(text := path.read_text(encoding="utf-8-sig"))["nodes"]:
+            if node["op"] in ("Custom", "_Native", "_NDArray"):
+                refuse(node["name"], "it is a custom operator")
+        symbol = sym.load_json(text)
+    except UsageError:
+        raise
+    except Exception as error:
+        raise UsageError(f"it is truncated, or is not an MXNet symbol: {str(error).strip().splitlines()[-1][:200]}") from None
+    stem = path.name.removesuffix(".json").removesuffix("symbol").removesuffix("-")
+    beside = sorted(each for each in path.parent.glob("*.params") if each.stem.rstrip("0123456789").removesuffix("-") == stem or each.stem == stem)
+    if weights is None and len(beside) != 1:
+        found = f"choose from {', '.join(each.name for each in beside[-8:])}" if beside else f"there is no {stem}-NNNN.params beside it"
+        raise UsageError(f"give its weights with --weights; {found}")
+    return MXNetModel(symbol, _arrays(weights or beside[0]))
+
+
+def wrap(model: Any, weights: Path | None) -> Original:
+    if isinstance(model, mx.mod.Module):
+        arguments, statistics = (_arrays(weights), {}) if weights else model.get_params()
+        return MXNetModel(model.symbol, arguments | statistics)
+    try:
+        symbol = model(sym.var("data"))
+        if weights:
+            model.load_parameters(str(weights))
+        arrays = {name: parameter.data() for name, parameter in model.collect_params().items()}
+    except Exception as error:
+        raise UsageError(f"it must be hybridizable and hold trained weights: {' '.join(str(error).split())[:300]}") from None
+    return MXNetModel(symbol if isinstance(symbol, sym.Symbol) else sym.Group(list(symbol)), arrays, model)
+
+
+TEMPLATE = '''"""A trained network for MXNet. `load()` gives it ready for inference; call it under `autograd.record()` to train."""
+
+from pathlib import Path
+
+import numpy as np
+
+vars(np).setdefault("bool", bool)  # MXNet 1.9 reads this alias, which NumPy 1.24 removed
+
+from mxnet.gluon import nn  # noqa: E402
+
+WEIGHTS = Path(__file__).with_name("model.params")
+
+
+def build():
+    model = nn.HybridSequential()
+    model.add(
+        {layers},
+    )
+    return model
+
+
+def load():
+    model = build()
+    model.load_parameters(str(WEIGHTS))
+    return model
+'''
+
+
+def _line(layer: Layer, inputs: int) -> str:
+    match layer:
+        case Dense():
+            return f"nn.Dense({layer.units}, in_units={inputs}{'' if layer.bias else ', use_bias=False'})"
+        case BatchNorm():
+            without = ", scale=False" * (not layer.scale) + ", center=False" * (not layer.shift)
+            return f"nn.BatchNorm(in_channels={inputs}, momentum={layer.momentum}, epsilon={layer.epsilon}{without})"
+        case Dropout():
+            shared = {None: "", "batch": ", axes=(0,)", "features": ", axes=(1,)"}[layer.shared_along]
+            return f"nn.Dropout({layer.rate}{shared})"
+        case _ if layer.kind == "leaky_relu":
+            return f"nn.LeakyReLU({layer.slope})"
+        case _:
+            return "nn.GELU()" if layer.kind == "gelu" else f'nn.Activation("{layer.kind}")'
+
+
+def source(network: Portable) -> str:
+    for name, layer in zip(network.names, network.model.layers, strict=True):
+        if isinstance(layer, Dropout) and layer.rate == 1:
+            raise UsageError(f"layer {name!r} drops at rate 1, where MXNet gives NaN; port to another framework")
+    lines = ["nn.Flatten()"] * network.flatten + list(map(_line, network.model.layers, network.model.widths))
+    lines += [f'nn.HybridLambda("{network.final}")'] * bool(network.final)
+    return TEMPLATE.format(layers=",\n        ".join(lines))
+
+
+def save(written: ModuleType, network: Portable) -> None:
+    model = written.build()
+    model.initialize()
+    for name, array in network.weights.items():
+        index, role = name.split(".")
+        getattr(model[int(index) + network.flatten], ATTRIBUTES.get(role, role)).set_data(nd.array(array.T))
+    model.save_parameters(str(written.WEIGHTS))

@@ -1,0 +1,48 @@
+"""The job that runs a frozen backbone on images, in a PyTorch worker."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from dropbench.errors import UsageError
+from dropbench.host import Host
+from dropbench.spec import Array
+
+
+def open_image(file: str) -> Image.Image:
+    """Upright, in 8-bit colour, with anything transparent over white."""
+    try:
+        with Image.open(file) as stored:
+            image = ImageOps.exif_transpose(stored)
+        if image.mode.startswith("I"):
+            image = Image.fromarray((np.asarray(image) // 257).astype(np.uint8))
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+    except Exception as error:
+        raise UsageError(f"{file} cannot be read as an image ({error}); mend or remove it") from None
+
+
+@cache
+def _load(folder: str) -> tuple[Any, Any]:
+    from transformers import AutoImageProcessor, AutoModel
+
+    try:
+        processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
+        return processor, AutoModel.from_pretrained(folder, trust_remote_code=False, use_safetensors=True, output_loading_info=True)
+    except Exception as error:
+        raise UsageError(f"--backbone: no image model with safetensors weights in {folder}: {str(error)[:200]}") from None
+
+
+def features(host: Host, folder: str, files: list[str]) -> Array:
+    import torch
+
+    processor, (model, loading) = _load(folder)
+    if untrained := [name for name in loading["missing_keys"] if not name.startswith("pooler.")]:
+        raise UsageError(f"--backbone: its weights lack {untrained[0]}; choose another")
+    with torch.inference_mode():
+        inputs = torch.cat([processor(open_image(file), return_tensors="pt").pixel_values for file in files])
+        found = model.float()(pixel_values=inputs)
+    # A classifier's checkpoint often has no pooler, which would then be random. Its first token serves.
+    pooled = None if loading["missing_keys"] else getattr(found, "pooler_output", None)
+    return (found.last_hidden_state[:, 0] if pooled is None else pooled).flatten(1).numpy()

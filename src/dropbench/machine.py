@@ -1,0 +1,38 @@
+"""Facts about this machine."""
+
+import os
+import platform
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+
+def processor() -> str:
+    info = Path("/proc/cpuinfo")
+    names = [line for line in info.read_text().splitlines() if line.startswith("model name")] if info.exists() else []
+    return names[0].partition(": ")[2] if names else platform.processor()
+
+
+def cores() -> int:
+    """Those that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def peak_memory() -> int:
+    """This process's largest resident size in bytes since the last call. Only Linux keeps it; elsewhere, the present."""
+    try:
+        status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+        Path("/proc/self/clear_refs").write_text("5")
+        return 1024 * int(status["VmHWM"].split()[0])
+    except OSError:
+        return psutil.Process().memory_info().rss
+
+
+def machine() -> dict[str, Any]:
+    return {
+        "system": f"{platform.system()} {platform.machine()}",
+        "processor": processor(),
+        "cores": cores(),
+        "memory_gb": round(psutil.virtual_memory().total / 2**30),
+    }

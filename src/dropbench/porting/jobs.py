@@ -1,0 +1,83 @@
+"""What runs beside a framework: in a worker for a file, and in the caller's process for a live model."""
+
+from importlib.metadata import entry_points
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+
+from dropbench.errors import UsageError
+from dropbench.host import run_file
+from dropbench.porting.portable import Original, Portable
+from dropbench.spec import Array
+
+ROWS_AT_ONCE = 4096
+
+
+def _porter(framework: str) -> Any:
+    return entry_points(group="dropbench.porting")[framework].load()
+
+
+def _from_python(file: str, name: str) -> Any:
+    try:
+        module = run_file("user_model", file, Path(file).read_bytes())
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"running {file} raised {error!r}; keep training code under `if __name__ == '__main__':`") from None
+    if not hasattr(module, name):
+        own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
+        raise UsageError(f"{file} has no {name!r}; it defines {', '.join(own) or 'no class or function'}")
+    return getattr(module, name)
+
+
+def _open(framework: str, model: Any, weights: str | None) -> Original:
+    porter = _porter(framework)
+    if isinstance(model, str):
+        file, _, name = model.rpartition(":")
+        if not file.endswith(".py"):
+            return porter.read(Path(model), weights and Path(weights))
+        model = _from_python(file, name)
+    if isinstance(model, porter.MODELS):
+        return porter.wrap(model, weights and Path(weights))
+    try:
+        built = [model() for _ in range(1 if weights else 2)]
+    except Exception as error:
+        raise UsageError(f"calling it with no arguments raised {error!r}; name a function that builds the model") from None
+    if not isinstance(built[0], porter.MODELS):
+        raise UsageError(f"it gives a {type(built[0]).__name__}, not a {framework} model")
+    first, *again = (porter.wrap(each, weights and Path(weights)) for each in built)
+    for other in again:
+        if not all(map(np.array_equal, first.describe().weights.values(), other.describe().weights.values())):
+            raise UsageError("it builds an untrained network; give its trained weights with --weights")
+    return first
+
+
+def describe(host: Any, framework: str, model: Any, weights: str | None) -> dict[str, Any]:
+    return _open(framework, model, weights).describe().model_dump()
+
+
+def exercise(host: Any, framework: str, model: Any, weights: str | None, x: Array, gradient_weights: Array) -> dict[str, Array]:
+    """Outputs for all of `x`; and for its first rows, outputs again, twice in training mode, and gradients."""
+    original = _open(framework, model, weights)
+    x = x.reshape(len(x), *original.describe().input_shape)
+    first = x[: len(gradient_weights)]
+
+    def outputs(rows: Array, training: bool = False) -> Array:
+        return np.array(original.outputs(rows.copy(), training)).reshape(len(rows), -1)
+
+    return {
+        "outputs": np.concatenate([outputs(x[start : start + ROWS_AT_ONCE]) for start in range(0, len(x), ROWS_AT_ONCE)]),
+        "twice": np.stack([outputs(first) for _ in range(2)]),
+        "gradients": original.input_gradient(first.copy(), gradient_weights).reshape(len(first), -1),
+        "training": np.stack([outputs(first, training=True) for _ in range(3)]),
+    }
+
+
+def write(host: Any, framework: str, network: Portable) -> dict[str, Array]:
+    """The files of a port, as bytes. The weights are saved by the very code that will load them."""
+    porter = _porter(framework)
+    source = porter.source(network)
+    with TemporaryDirectory() as folder:
+        porter.save(run_file("written_model", str(Path(folder, "model.py")), source), network)
+        files = {"model.py": source.encode()} | {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+    return {name: np.frombuffer(content, np.uint8) for name, content in files.items()}
