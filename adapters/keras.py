@@ -21,7 +21,13 @@ prepare_keras()
 import keras  # noqa: E402
 import tensorflow as tf  # noqa: E402
 
-ATTRIBUTES = {"weight": "kernel", "scale": "gamma", "shift": "beta", "mean": "moving_mean", "variance": "moving_variance"}
+ATTRIBUTES = {
+    "weight": "kernel",
+    "scale": "gamma",
+    "shift": "beta",
+    "mean": "moving_mean",
+    "variance": "moving_variance",
+}
 LOSSES = {
     "binary": partial(keras.losses.binary_crossentropy, from_logits=True),
     "multiclass": partial(keras.losses.sparse_categorical_crossentropy, from_logits=True),
@@ -124,7 +130,9 @@ class KerasAdapter(Adapter):
         self.model, self.shapes = model, {name: array.shape for name, array in weights.items()}
         self.stack = next(array.shape[:-2] for name, array in weights.items() if is_matrix(name))
         seeds = np.random.default_rng(seed).integers(2**31, size=len(model.layers)).tolist()
-        self.layers = [build_layer(layer, model, self.stack, own) for layer, own in zip(model.layers, seeds, strict=True)]
+        self.layers = [
+            build_layer(layer, model, self.stack, own) for layer, own in zip(model.layers, seeds, strict=True)
+        ]
         for layer, width in zip(self.layers, model.widths, strict=False):
             if not layer.built:
                 layer.build((*self.stack, None, width))

@@ -22,6 +22,8 @@ prepare_mxnet()
 import mxnet as mx  # noqa: E402
 from mxnet import nd, sym  # noqa: E402
 
+SMALLEST_RATE = 1e-36  # the update operators refuse a rate too small for float32
+
 
 class SGD(mx.optimizer.SGD):
     """Calls the operator for one array, which is several times faster than the one for many."""
@@ -84,9 +86,11 @@ def build_schedule(model: Model) -> mx.lr_scheduler.LRScheduler | None:
         return None
     match schedule.kind:
         case "step":
-            return mx.lr_scheduler.FactorScheduler(steps, schedule.factor, stop_factor_lr=0, base_lr=rate)
+            return mx.lr_scheduler.FactorScheduler(steps, schedule.factor, stop_factor_lr=SMALLEST_RATE, base_lr=rate)
         case "exponential":
-            return mx.lr_scheduler.FactorScheduler(1, schedule.factor ** (1 / steps), stop_factor_lr=0, base_lr=rate)
+            return mx.lr_scheduler.FactorScheduler(
+                1, schedule.factor ** (1 / steps), stop_factor_lr=SMALLEST_RATE, base_lr=rate
+            )
         case "cosine":
             return mx.lr_scheduler.CosineScheduler(steps + 1, rate, rate * schedule.factor, warmup_steps=1)
 
@@ -199,7 +203,10 @@ class MXNetAdapter(Adapter):
             inputs = {"x": shape}
             if training:
                 heads.insert(0, sym.make_loss(self._losses(outputs[-1], sym.var("y")) * sym.var("share")))
-                inputs |= {"y": shape[:-1] if self.model.task == "multiclass" else (*shape[:-1], 1), "share": shape[:-1]}
+                inputs |= {
+                    "y": shape[:-1] if self.model.task == "multiclass" else (*shape[:-1], 1),
+                    "share": shape[:-1],
+                }
             arguments = self.arrays | self.constants | {name: nd.zeros(inputs[name], self.device) for name in inputs}
             gradients = self.gradients if training else None
             self.executors[key] = sym.Group(heads).bind(self.device, arguments, gradients, aux_states=self.statistics)

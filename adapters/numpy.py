@@ -31,7 +31,7 @@ class NumpyAdapter(Adapter):
             backwards.append(backward)
         loss, delta = reference.loss(reference.model, values[-1], batch)
         gradients = reference.gradients(backwards, delta)
-        updated, self.states = reference.update(self.updates, self.current, gradients, self.states)
+        updated, self.states = reference.update(self.updates, self.current, gradients, self.states, batch.x.shape[-2])
         self.current = updated | reference.statistics(values, self.current)
         self.updates += 1
         return Trace(values[1:], loss, gradients)

@@ -29,9 +29,13 @@ def _load(folder: str) -> tuple[Any, Any]:
 
     try:
         processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
-        return processor, AutoModel.from_pretrained(folder, trust_remote_code=False, use_safetensors=True, output_loading_info=True)
+        return processor, AutoModel.from_pretrained(
+            folder, trust_remote_code=False, use_safetensors=True, output_loading_info=True
+        )
     except Exception as error:
-        raise UsageError(f"--backbone: no image model with safetensors weights in {folder}: {str(error)[:200]}") from None
+        raise UsageError(
+            f"--backbone: no image model with safetensors weights in {folder}: {str(error)[:200]}"
+        ) from None
 
 
 def features(host: Host, folder: str, files: list[str]) -> Array:

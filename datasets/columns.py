@@ -9,7 +9,9 @@ from dropbench.errors import UsageError
 
 MISSING = ("", "?", "na", "n/a", "nan", "null", "#n/a", "<na>")
 MISSING_NUMBER = (*MISSING, "none", "-", "--", "–", "—", ".", "missing", "n.a.", "#div/0!", "#value!")
-IDENTIFIER = re.compile(r"(?i:^(unnamed.*|index|idx|row|row.?n(o|r|um|umber)|#|no\.?|nr\.?)$|(^|[\W_])(id|uuid)$)|[a-z]I[dD]$")
+IDENTIFIER = re.compile(
+    r"(?i:^(unnamed.*|index|idx|row|row.?n(o|r|um|umber)|#|no\.?|nr\.?)$|(^|[\W_])(id|uuid)$)|[a-z]I[dD]$"
+)
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 DATE = (
     rf"(?i)(?:[a-z]+,? )?(?:\d{{1,4}}[-/.]\d{{1,2}}[-/.]\d{{1,4}}|\d{{1,2}}(?:st|nd|rd|th|\.)?[- ]{_MONTH}[- ,]+\d{{2,4}}"
@@ -69,7 +71,9 @@ def numbers(name: str, column: pd.Series, decimal: str | None) -> pd.Series | No
     numeric = looks_numeric(cells)
     if not numeric.all():
         if numeric.mean() >= 0.95 or (numeric.mean() > 0.5 and cells[numeric].nunique() > 10):
-            raise UsageError(f"{_cell(name, cells[~numeric])} among numbers; mend it, empty the cell, or --ignore the column")
+            raise UsageError(
+                f"{_cell(name, cells[~numeric])} among numbers; mend it, empty the cell, or --ignore the column"
+            )
         return None
     bare, marks = _bare(cells), decimal_marks(cells)
     if len(marks) > 1:
@@ -77,7 +81,9 @@ def numbers(name: str, column: pd.Series, decimal: str | None) -> pd.Series | No
         raise UsageError(f"{_cell(name, odd)}, but other cells there have the other decimal mark; use one")
     mark = marks.pop() if marks else decimal
     if mark is None and (unclear := bare.str.contains("[.,]")).any():
-        raise UsageError(f"{_cell(name, cells[unclear])}, where the mark may be a decimal or a thousands one; give --decimal")
+        raise UsageError(
+            f"{_cell(name, cells[unclear])}, where the mark may be a decimal or a thousands one; give --decimal"
+        )
     values = _floats(bare.str.replace("." if mark == "," else ",", "").str.replace(",", "."))
     return _finite(name, values.where(~cells.str.contains("%"), values / 100).reindex(column.index))
 
@@ -92,7 +98,9 @@ def _cell(name: str, cells: pd.Series) -> str:
 
 def _finite(name: str, values: pd.Series) -> pd.Series:
     if (huge := values.abs() > 1e30).any():
-        raise UsageError(f"{_cell(name, values[huge])}, which is infinite or too large to train on; mend it or empty the cell")
+        raise UsageError(
+            f"{_cell(name, values[huge])}, which is infinite or too large to train on; mend it or empty the cell"
+        )
     return values
 
 

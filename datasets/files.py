@@ -31,7 +31,14 @@ def read_table(path: Path, data: Data, notes: list[str]) -> pd.DataFrame:
     """`attrs` may say whether the columns were `named`, what the `separator` was, and how many rows are `train_rows`."""
     if not path.is_file():
         raise UsageError(f"there is no file {path}")
-    readers = {".xlsx": _workbook, ".xlsm": _workbook, ".parquet": _parquet, ".pq": _parquet, ".arff": _arff, ".npz": _npz}
+    readers = {
+        ".xlsx": _workbook,
+        ".xlsm": _workbook,
+        ".parquet": _parquet,
+        ".pq": _parquet,
+        ".arff": _arff,
+        ".npz": _npz,
+    }
     try:
         size = path.stat().st_size
         if zipfile.is_zipfile(path):
@@ -46,7 +53,9 @@ def read_table(path: Path, data: Data, notes: list[str]) -> pd.DataFrame:
     except UsageError as error:
         raise UsageError(f"{path.name}: {error}") from None
     except Exception as error:  # each library has its own errors for a damaged or foreign file
-        raise UsageError(f"{path.name} cannot be read as {path.suffix or 'text'}: {str(error)[:200] or repr(error)}") from None
+        raise UsageError(
+            f"{path.name} cannot be read as {path.suffix or 'text'}: {str(error)[:200] or repr(error)}"
+        ) from None
     if table.empty:
         raise UsageError(f"{path.name} has no rows of data")
     return table
@@ -63,7 +72,9 @@ def check_size(rows: int, columns: int) -> None:
 def _decoded(path: Path) -> str:
     text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
     if "\0" in text:
-        raise UsageError("it is not a table; use CSV or TSV in UTF-8, xlsx, Parquet, ARFF or npz, or a folder of images")
+        raise UsageError(
+            "it is not a table; use CSV or TSV in UTF-8, xlsx, Parquet, ARFF or npz, or a folder of images"
+        )
     return text
 
 
@@ -78,7 +89,7 @@ def _filled(row: list[str]) -> list[str]:
 def _is_title(row: list[str], width: int) -> bool:
     """A blank line, or a few words above the table."""
     cells = _filled(row)
-    if not cells or row[0].startswith("#") and len(row) != width:
+    if not cells or (row[0].startswith("#") and len(row) != width):
         return True
     sparse = len(cells) == 1 or len(cells) <= (width / 2 if len(row) < width else width / 3)
     return sparse and not looks_numeric(pd.Series(cells[:1])).iloc[0]
@@ -87,13 +98,19 @@ def _is_title(row: list[str], width: int) -> bool:
 def _text(path: Path, data: Data, notes: list[str]) -> pd.DataFrame:
     text = _decoded(path).rstrip("\x1a")
     head = text[:5_000_000]
-    widths = {each: Counter(len(row) for row in islice(_split(head, each), HEAD) if _filled(row)) for each in SEPARATORS}
+    widths = {
+        each: Counter(len(row) for row in islice(_split(head, each), HEAD) if _filled(row)) for each in SEPARATORS
+    }
     if not widths[","]:
         raise UsageError("it is empty")
-    usual = {each: found.most_common(1)[0] for each, found in widths.items() if found and found.most_common(1)[0][0] > 1}
+    usual = {
+        each: found.most_common(1)[0] for each, found in widths.items() if found and found.most_common(1)[0][0] > 1
+    }
     if not usual:
         raise UsageError("it has one column; it needs features and a target, separated by commas, semicolons or tabs")
-    separator = max([each for each in usual if each != " "] or " ", key=lambda each: round(usual[each][1] / widths[each].total(), 1))
+    separator = max(
+        [each for each in usual if each != " "] or " ", key=lambda each: round(usual[each][1] / widths[each].total(), 1)
+    )
     width, titles = usual[separator][0], 0
     if separator == " ":
         text = "\n".join(" ".join(line.split()) for line in text.splitlines())
@@ -118,7 +135,9 @@ def _text(path: Path, data: Data, notes: list[str]) -> pd.DataFrame:
     except pa.ArrowInvalid:
         for row in (lines := _split(text, separator)):
             if lines.line_num > titles and _filled(row) and len(row) != width:
-                raise UsageError(f"line {lines.line_num} has {len(row)} values, where most have {width}; mend or remove it") from None
+                raise UsageError(
+                    f"line {lines.line_num} has {len(row)} values, where most have {width}; mend or remove it"
+                ) from None
         raise
     check_size(*grid.shape)
     table = _named(grid.to_pandas(), data, notes)
@@ -197,16 +216,29 @@ def _arff(path: Path, _: Data, __: list[str]) -> pd.DataFrame:
 def _npz(path: Path, _: Data, __: list[str]) -> pd.DataFrame:
     with np.load(path, allow_pickle=False) as archive:
         arrays = {name.lower(): archive[name] for name in archive.files}
-    parts = next((parts for parts in (("_train", "_test"), ("",)) if {f"{a}{part}" for part in parts for a in "xy"} <= set(arrays)), ())
+    parts = next(
+        (
+            parts
+            for parts in (("_train", "_test"), ("",))
+            if {f"{a}{part}" for part in parts for a in "xy"} <= set(arrays)
+        ),
+        (),
+    )
     pairs = [(arrays[f"x{part}"], arrays[f"y{part}"]) for part in parts]
     if not pairs and len(arrays) == 2:
         pairs = [tuple(sorted(arrays.values(), key=np.size, reverse=True))]
     if not pairs:
-        raise UsageError(f"it needs the arrays x and y, or x_train, y_train, x_test and y_test; it has {', '.join(arrays)}")
+        raise UsageError(
+            f"it needs the arrays x and y, or x_train, y_train, x_test and y_test; it has {', '.join(arrays)}"
+        )
     for x, y in pairs:
         if len(x) != len(y) or y.size != len(y):
             raise UsageError(f"y needs one label or value for each of x's {len(x)} rows, and has the shape {y.shape}")
     x, y = (np.concatenate(each) for each in zip(*pairs, strict=True))
-    table = pd.DataFrame(x.reshape(len(x), -1)).rename(columns=lambda place: f"x{place}").join(pd.Series(y.ravel(), name="y"))
+    table = (
+        pd.DataFrame(x.reshape(len(x), -1))
+        .rename(columns=lambda place: f"x{place}")
+        .join(pd.Series(y.ravel(), name="y"))
+    )
     table.attrs["train_rows"] = len(pairs[0][0]) if len(pairs) == 2 else None
     return table

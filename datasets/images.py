@@ -22,7 +22,21 @@ from dropbench.workers.pool import Pool
 
 # Self-supervised, so its features suit more than ImageNet's classes; small enough for a laptop; Apache 2.0.
 DEFAULT_BACKBONE = "facebook/dinov2-small"
-EXTENSIONS = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif", ".heic")
+EXTENSIONS = (
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".bmp",
+    ".gif",
+    ".tif",
+    ".tiff",
+    ".webp",
+    ".ppm",
+    ".pgm",
+    ".avif",
+    ".heic",
+)
 HELD_OUT = ("validation", "valid", "val", "test")
 MAX_IMAGES = 200_000
 IMAGES_AT_ONCE = 16
@@ -39,7 +53,9 @@ def load(data: Data) -> Dataset:
     classes = sorted({label.casefold(): label for label in reversed(found[0].values())}.values(), key=str.casefold)
     numbers = {label.casefold(): number for number, label in enumerate(classes)}
     if not 2 <= len(classes) <= MAX_CLASSES:
-        raise UsageError(f"{train or root} needs a folder of images for each of 2 to {MAX_CLASSES} classes, and has {len(classes)}")
+        raise UsageError(
+            f"{train or root} needs a folder of images for each of 2 to {MAX_CLASSES} classes, and has {len(classes)}"
+        )
     if unseen := [label for label in found[-1].values() if label.casefold() not in numbers]:
         raise UsageError(f"the class {unseen[0]!r} has no training images; rename or remove its folder")
     if not found[-1]:
@@ -87,7 +103,9 @@ def _labelled(parent: Path, notes: list[str]) -> dict[Path, str]:
     }
     images = {path: label for path, label in files.items() if path.suffix.lower() in EXTENSIONS}
     if stray := [path for path in files if path not in images]:
-        notes.append(f"Files in {parent.name}/ left out, as they are not images: {len(stray):,}, such as {stray[0].name}.")
+        notes.append(
+            f"Files in {parent.name}/ left out, as they are not images: {len(stray):,}, such as {stray[0].name}."
+        )
     return images
 
 
@@ -108,10 +126,14 @@ def _backbone_folder(name: str) -> Path:
 
     try:
         # Only these are fetched, so no code and no pickle comes along.
-        files = [hf_hub_download(name, file) for file in ("config.json", "preprocessor_config.json", "model.safetensors")]
+        files = [
+            hf_hub_download(name, file) for file in ("config.json", "preprocessor_config.json", "model.safetensors")
+        ]
     except Exception as error:
         cause = str(error).partition("\n")[0][:200]
-        raise UsageError(f"--backbone: {name} is not a folder, and cannot be fetched from Hugging Face: {cause}") from None
+        raise UsageError(
+            f"--backbone: {name} is not a folder, and cannot be fetched from Hugging Face: {cause}"
+        ) from None
     return Path(files[-1]).parent
 
 

@@ -29,7 +29,9 @@ def load(data: Data) -> Dataset:
         train_rows, table = len(table), pd.concat([table, _test_table(table, data, notes)], ignore_index=True)
     target = _column(table, data.target, "target") if data.target else table.columns[-1]
     group = _column(table, data.group, "group") if data.group else None
-    left_out = {_column(table, name, "ignore"): "as asked" for name in data.ignore} | ({group: "the group"} if group else {})
+    left_out = {_column(table, name, "ignore"): "as asked" for name in data.ignore} | (
+        {group: "the group"} if group else {}
+    )
     if target in left_out:
         raise UsageError(f"{target!r} is the target, so it cannot also be ignored or be the group")
 
@@ -41,13 +43,25 @@ def load(data: Data) -> Dataset:
     y, train_rows = y[usable], train_rows and int(usable[:train_rows].sum())
     groups = _groups(group, table[group][usable], train_rows) if group else None
     if train_rows and classes and (unseen := set(y[train_rows:]) - set(y[:train_rows])):
-        raise UsageError(f"the class {classes[unseen.pop()]!r} is in the test rows alone; mend its label, or remove those rows")
+        raise UsageError(
+            f"the class {classes[unseen.pop()]!r} is in the test rows alone; mend its label, or remove those rows"
+        )
     if copies := int(pd.util.hash_pandas_object(pd.DataFrame(x), index=False).duplicated().sum()):
-        notes.append(f"Rows with the same features as an earlier row: {copies:,}. If they are copies, scores will flatter.")
-    sizes = ", ".join(f"{name} ({size:,})" for name, size in zip(classes[:12], np.bincount(y) if classes else (), strict=False))
-    task = f"classification into {len(classes)} classes: {sizes}{', ...' * (len(classes) > 12)}" if classes else "regression"
+        notes.append(
+            f"Rows with the same features as an earlier row: {copies:,}. If they are copies, scores will flatter."
+        )
+    sizes = ", ".join(
+        f"{name} ({size:,})" for name, size in zip(classes[:12], np.bincount(y) if classes else (), strict=False)
+    )
+    task = (
+        f"classification into {len(classes)} classes: {sizes}{', ...' * (len(classes) > 12)}"
+        if classes
+        else "regression"
+    )
     notes[:0] = [f"{len(y):,} rows and {x.shape[1]:,} features.", f"The target is {target!r}: {task}."]
-    return Dataset(x=x, y=y, classes=classes, standardize=True, train_rows=train_rows, groups=groups, notes=tuple(notes))
+    return Dataset(
+        x=x, y=y, classes=classes, standardize=True, train_rows=train_rows, groups=groups, notes=tuple(notes)
+    )
 
 
 def read_inputs(path: Path, width: int) -> Array:
@@ -97,7 +111,9 @@ def _test_table(train: pd.DataFrame, data: Data, notes: list[str]) -> pd.DataFra
     test = read_table(Path(str(data.test)), data, [])
     if not test.attrs.get("named", True) and test.shape[1] == train.shape[1]:
         test = test.set_axis(train.columns, axis=1)
-    test = test.rename(columns=lambda name: next((each for each in train.columns if each.casefold() == name.casefold()), name))
+    test = test.rename(
+        columns=lambda name: next((each for each in train.columns if each.casefold() == name.casefold()), name)
+    )
     if odd := sorted(set(train.columns) ^ set(test.columns)):
         raise UsageError(f"--test: the column {odd[0]!r} is in only one of the two files; give both the same columns")
     notes.append(f"The test rows are the {len(test):,} of {Path(str(data.test)).name}.")
@@ -119,7 +135,9 @@ def _target(name: str, column: pd.Series, data: Data, decimal: str | None) -> tu
         has = f"the one value {classes[0]!r}" if classes else "no values"
         raise UsageError(f"the target {name!r} has {has}, and needs at least two; see --target")
     if len(classes) > MAX_CLASSES or len(classes) > max(2, len(y) / 2):
-        raise UsageError(f"the target {name!r} has too many classes for its rows, or over {MAX_CLASSES}; see --target and --task")
+        raise UsageError(
+            f"the target {name!r} has too many classes for its rows, or over {MAX_CLASSES}; see --target and --task"
+        )
     return y.astype(np.int64), tuple(classes)
 
 
@@ -136,7 +154,9 @@ def _groups(name: str, column: pd.Series, train_rows: int | None) -> Array:
     if (groups < 0).any():
         raise UsageError(f"--group: column {name!r} is empty in data row {column.index[groups < 0][0] + 1}; fill it in")
     if train_rows and set(groups[:train_rows]) & set(groups[train_rows:]):
-        raise UsageError(f"--group: some values of {name!r} are in both the training and the test rows; move them to one")
+        raise UsageError(
+            f"--group: some values of {name!r} are in both the training and the test rows; move them to one"
+        )
     return groups
 
 

@@ -4,9 +4,9 @@ from multiprocessing import get_context
 
 import pytest
 from hypothesis import settings
+from support import SMALL, start_framework
 
 from dropbench.workers.process import ENVIRONMENT
-from support import SMALL, start_framework
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-
 from support import FRAMEWORKS, checks_of
 
 
@@ -21,7 +20,10 @@ def random_fields(seed):
     for _ in range(one_of(0, 1, 1, 2, 2, 3, 6)):
         norm = {"kind": "batch_norm", "epsilon": one_of(1e-5, 1e-3), "momentum": one_of(0.5, 0.9, 0.99)}
         norm |= {"scale": one_of(True, True, False), "shift": one_of(True, True, False)}
-        activation = {"kind": one_of("relu", "relu", "leaky_relu", "tanh", "sigmoid", "gelu"), "slope": one_of(0.01, 0.3)}
+        activation = {
+            "kind": one_of("relu", "relu", "leaky_relu", "tanh", "sigmoid", "gelu"),
+            "slope": one_of(0.01, 0.3),
+        }
         block = [*[norm] * (batch_size > 1) * one_of(0, 0, 1), activation, *dropout()]
         dense = {"kind": "dense", "units": one_of(1, 3, 16, 33, 128, 300), "bias": one_of(True, True, False)}
         layers += [dense, *one_of(block, block, block[::-1])]
@@ -34,7 +36,11 @@ def random_fields(seed):
     )
     optimizer |= {"learning_rate": one_of(1e-4, 1e-3, 3e-3), "max_norm": one_of(None, None, 0.5, 3.0)}
     optimizer |= one_of({}, {}, {"l2": 0.01}, {"weight_decay": 0.1})
-    schedule = {"kind": one_of("step", "exponential", "cosine"), "factor": one_of(0.1, 0.5), "epochs": one_of(0.7, 1, 2)}
+    schedule = {
+        "kind": one_of("step", "exponential", "cosine"),
+        "factor": one_of(0.1, 0.5),
+        "epochs": one_of(0.7, 1, 2),
+    }
     return {
         "data": {"source": "synthetic", "task": task},
         "network": {"layers": layers, "init": one_of("glorot", "he", "fan_in", "uniform")},
@@ -52,7 +58,9 @@ def pytest_generate_tests(metafunc):
 def test_random_spec_raises_no_false_alarm(inside, framework, seed):
     checks = inside(framework, checks_of, framework, random_fields(seed), seed % 3 == 0, seed)
     assert [check for check in checks if check["status"] == "fail"] == []
-    assert {"gradients", "updates", "fast_loop"} <= {c["check"] for c in checks if c["status"] in ("pass", "convention")}
+    assert {"gradients", "updates", "fast_loop"} <= {
+        c["check"] for c in checks if c["status"] in ("pass", "convention")
+    }
 
 
 def test_a_declared_convention_is_not_a_plain_pass(inside):

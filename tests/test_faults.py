@@ -1,9 +1,9 @@
 """Every planted fault is caught and named, and no other cause is claimed for it."""
 
 import pytest
+from faults import catalogue, examine
 
 from dropbench.checks.diagnosis import UNKNOWN
-from faults import catalogue, examine
 
 
 @pytest.mark.parametrize(("framework", "name"), catalogue())
@@ -11,7 +11,7 @@ def test_fault_is_caught_and_named(inside, framework, name):
     cause, failed = inside(framework, examine, framework, name)
     causes = {check["cause"] for check in failed}
     assert any(cause in each for each in causes), causes
-    assert {each for each in causes if cause not in each} <= {UNKNOWN}
+    assert {each for each in causes if cause not in each} <= {UNKNOWN}, causes
     assert not any(each.startswith("several") for each in causes)
 
 

@@ -20,7 +20,9 @@ def dropout(x: Array, rate: float, force_training: bool) -> Array:
 
 def optimizer(kind: str, start: float, **settings: float) -> Callable[[float, float], float]:
     weight = keras.Variable([start])
-    own = {"sgd": keras.optimizers.SGD, "adam": keras.optimizers.Adam, "rmsprop": keras.optimizers.RMSprop}[kind](**settings)
+    own = {"sgd": keras.optimizers.SGD, "adam": keras.optimizers.Adam, "rmsprop": keras.optimizers.RMSprop}[kind](
+        **settings
+    )
 
     def step(gradient: float, rate: float) -> float:
         own.learning_rate = rate

@@ -47,7 +47,10 @@ def batch_norm(x: Array) -> tuple[Array, Array, Array]:
 
 
 def leaky_relu(x: Array) -> dict[str, Array]:
-    return {"layer": nn.LeakyReLU()(torch.tensor(x)).numpy(), "function": nn.functional.leaky_relu(torch.tensor(x)).numpy()}
+    return {
+        "layer": nn.LeakyReLU()(torch.tensor(x)).numpy(),
+        "function": nn.functional.leaky_relu(torch.tensor(x)).numpy(),
+    }
 
 
 def batches(x: Array, size: int) -> list[Array]:

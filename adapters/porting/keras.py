@@ -19,9 +19,27 @@ from dropbench.spec import Activation, Array, BatchNorm, Dense, Dropout, Layer
 
 MODELS = (keras.Model,)
 CONTAINERS = ("Sequential", "Functional", "Model")
-LAYERS = ("InputLayer", "Dense", "Dropout", "BatchNormalization", "Activation", "ReLU", "LeakyReLU", "Softmax", "Flatten", "Identity")
+LAYERS = (
+    "InputLayer",
+    "Dense",
+    "Dropout",
+    "BatchNormalization",
+    "Activation",
+    "ReLU",
+    "LeakyReLU",
+    "Softmax",
+    "Flatten",
+    "Identity",
+)
 FUNCTIONS = ("linear", "relu", "leaky_relu", "tanh", "sigmoid", "gelu", "softmax", "log_softmax")
-ATTRIBUTES = {"weight": "kernel", "bias": "bias", "scale": "gamma", "shift": "beta", "mean": "moving_mean", "variance": "moving_variance"}
+ATTRIBUTES = {
+    "weight": "kernel",
+    "bias": "bias",
+    "scale": "gamma",
+    "shift": "beta",
+    "mean": "moving_mean",
+    "variance": "moving_variance",
+}
 
 
 def _chain_of(model: Any) -> Iterator[Any]:
@@ -38,7 +56,10 @@ def _chain_of(model: Any) -> Iterator[Any]:
             if len(own) > 1 or len(own[0].input_tensors) > 1:
                 refuse(step.name, f"this {type(step).__name__} is used twice, or joins two values")
     else:
-        refuse(model.name, f"it is a {type(model).__name__}, whose call() cannot be read; use Sequential or the functional API")
+        refuse(
+            model.name,
+            f"it is a {type(model).__name__}, whose call() cannot be read; use Sequential or the functional API",
+        )
     for step in steps:
         yield from _chain_of(step) if isinstance(step, keras.Model) else [step]
 
@@ -61,8 +82,14 @@ def _add_layer(chain: Chain, layer: Any) -> None:
         refuse(name, f"it is a {kind}")
     if layer.dtype_policy.name != "float32" or getattr(layer, "lora_enabled", False):
         refuse(name, "it is not a plain float32 layer")
-    own = {role: np.array(variable) for role, attribute in ATTRIBUTES.items() if (variable := getattr(layer, attribute, None)) is not None}
-    extras = [key for key, value in layer.get_config().items() if key.endswith(("_regularizer", "_constraint")) and value]
+    own = {
+        role: np.array(variable)
+        for role, attribute in ATTRIBUTES.items()
+        if (variable := getattr(layer, attribute, None)) is not None
+    }
+    extras = [
+        key for key, value in layer.get_config().items() if key.endswith(("_regularizer", "_constraint")) and value
+    ]
     chain.notes += [f"the {extra} of {name!r} acts only in training, and is not carried over" for extra in extras]
     chain.notes += [f"{name!r} is frozen, which is not carried over"] * (bool(own) and not layer.trainable)
     if kind == "Dense":
@@ -72,10 +99,16 @@ def _add_layer(chain: Chain, layer: Any) -> None:
     elif kind == "BatchNormalization" and layer.axis in (-1, 1) and not getattr(layer, "renorm", False):
         settings = {"epsilon": setting(layer.epsilon), "momentum": setting(layer.momentum)}
         chain.add(name, BatchNorm(**settings, scale=layer.scale, shift=layer.center), **own)
-    elif kind == "Dropout" and (shared := [size == 1 for size in (None, *(layer.noise_shape or [None]))[-2:]]) != [True, True]:
+    elif kind == "Dropout" and (shared := [size == 1 for size in (None, *(layer.noise_shape or [None]))[-2:]]) != [
+        True,
+        True,
+    ]:
         if layer.noise_shape is not None and len(layer.noise_shape) == 1:
             refuse(name, "its noise_shape has one axis; give it two")
-        chain.add(name, Dropout(rate=setting(layer.rate), shared_along="batch" if shared[0] else "features" if shared[1] else None))
+        chain.add(
+            name,
+            Dropout(rate=setting(layer.rate), shared_along="batch" if shared[0] else "features" if shared[1] else None),
+        )
     elif kind == "LeakyReLU" or (kind == "ReLU" and layer.max_value is None and not layer.threshold):
         slope = setting(layer.negative_slope)
         chain.add(name, Activation(kind="leaky_relu", slope=slope) if slope else Activation(kind="relu"))
@@ -97,7 +130,9 @@ class KerasModel(Original):
             raise UsageError("the model is not built, so it has no weights; call it once")
         shape = tuple(self.model.inputs[0].shape[1:])
         for layer in steps:
-            elementwise = type(layer).__name__ == "Flatten" or (type(layer).__name__ == "Dropout" and not layer.noise_shape)
+            elementwise = type(layer).__name__ == "Flatten" or (
+                type(layer).__name__ == "Dropout" and not layer.noise_shape
+            )
             _add_layer(chain, layer)
             if len(shape) > 1 and not chain.flatten and not elementwise:
                 refuse(layer.name, f"its input has the shape {shape}; flatten it first")
@@ -126,7 +161,9 @@ def _check_config(config: dict) -> None:
             _check_config(layer)
     elif kind not in LAYERS:
         refuse(settings.get("name", kind), f"it is a {kind}")
-    elif isinstance(activation := settings.get("activation", "linear"), dict) and activation.get("class_name") in LAYERS:
+    elif (
+        isinstance(activation := settings.get("activation", "linear"), dict) and activation.get("class_name") in LAYERS
+    ):
         _check_config(activation)
     elif activation not in FUNCTIONS:
         refuse(settings["name"], f"its activation is {activation if isinstance(activation, str) else 'custom code'}")
@@ -139,7 +176,9 @@ def read(path: Path, weights: Path | None) -> Original:
         if h5py.is_hdf5(path):
             with h5py.File(path, "r") as file:
                 if "model_config" not in file.attrs:
-                    raise UsageError("it holds weights at most, and no architecture; give the file that model.save() writes")
+                    raise UsageError(
+                        "it holds weights at most, and no architecture; give the file that model.save() writes"
+                    )
                 _check_config(json.loads(file.attrs["model_config"]))
         else:
             with zipfile.ZipFile(path) as archive:
@@ -197,7 +236,9 @@ def _line(layer: Layer) -> str:
             without = ", scale=False" * (not layer.scale) + ", center=False" * (not layer.shift)
             return f"layers.BatchNormalization(momentum={layer.momentum}, epsilon={layer.epsilon}{without})"
         case Dropout():
-            shared = {None: "", "batch": ", noise_shape=(1, None)", "features": ", noise_shape=(None, 1)"}[layer.shared_along]
+            shared = {None: "", "batch": ", noise_shape=(1, None)", "features": ", noise_shape=(None, 1)"}[
+                layer.shared_along
+            ]
             return f"layers.Dropout({layer.rate}{shared})"
         case _ if layer.kind == "leaky_relu":
             return f"layers.LeakyReLU(negative_slope={layer.slope})"
@@ -206,7 +247,11 @@ def _line(layer: Layer) -> str:
 
 
 def source(network: Portable) -> str:
-    lines = [f"keras.Input({network.input_shape})", *["layers.Flatten()"] * network.flatten, *map(_line, network.model.layers)]
+    lines = [
+        f"keras.Input({network.input_shape})",
+        *["layers.Flatten()"] * network.flatten,
+        *map(_line, network.model.layers),
+    ]
     lines += [f'layers.Activation("{network.final}")'] * bool(network.final)
     return TEMPLATE.format(layers=",\n            ".join(lines))
 

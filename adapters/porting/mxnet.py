@@ -15,7 +15,12 @@ from dropbench.spec import Activation, Array, BatchNorm, Dense, Dropout, Layer
 
 MODELS = (gluon.Block, mx.mod.Module)
 # Output layers ignore the gradient that they are given. These operators compute the same outputs, and do not.
-PLAIN_OUTPUTS = {"SoftmaxOutput": "softmax", "Softmax": "softmax", "LogisticRegressionOutput": "sigmoid", "LinearRegressionOutput": "_copy"}
+PLAIN_OUTPUTS = {
+    "SoftmaxOutput": "softmax",
+    "Softmax": "softmax",
+    "LogisticRegressionOutput": "sigmoid",
+    "LinearRegressionOutput": "_copy",
+}
 ATTRIBUTES = {"scale": "gamma", "shift": "beta", "mean": "running_mean", "variance": "running_var"}
 
 
@@ -29,7 +34,9 @@ def _add_node(chain: Chain, node: dict, own: list[Array]) -> None:
     before_dense = not any(isinstance(layer, Dense) for layer in chain.layers)
     if kind == "FullyConnected":
         if own[0].ndim != 2 or len(own[0]) != int(given["num_hidden"]):
-            raise UsageError(f"layer {name!r} has {given['num_hidden']} units, and weights of shape {own[0].shape}; are they this model's?")
+            raise UsageError(
+                f"layer {name!r} has {given['num_hidden']} units, and weights of shape {own[0].shape}; are they this model's?"
+            )
         chain.add(name, Dense(units=len(own[0]), bias=len(own) > 1), weight=own[0].T, bias=own[1] if own[1:] else None)
     elif kind in ("relu", "tanh", "sigmoid", "gelu"):
         chain.add(name, Activation(kind=kind))
@@ -37,19 +44,34 @@ def _add_node(chain: Chain, node: dict, own: list[Array]) -> None:
         chain.add(name, Activation(kind="leaky_relu", slope=slope))
     elif kind == "BatchNorm" and given.get("axis", "1") in ("1", "-1"):
         scaled = not _true(given.get("fix_gamma", "True"))
-        layer = BatchNorm(epsilon=setting(given.get("eps", 1e-3)), momentum=setting(given.get("momentum", 0.9)), scale=scaled)
+        layer = BatchNorm(
+            epsilon=setting(given.get("eps", 1e-3)), momentum=setting(given.get("momentum", 0.9)), scale=scaled
+        )
         chain.add(name, layer, scale=own[0] if scaled else None, shift=own[1], mean=own[2], variance=own[3])
-        chain.notes += [f"{name!r} uses its running statistics in training too, which is not carried over"] * _true(given.get("use_global_stats", ""))
+        chain.notes += [f"{name!r} uses its running statistics in training too, which is not carried over"] * _true(
+            given.get("use_global_stats", "")
+        )
     elif kind == "Dropout" and (axes := tuple(literal_eval(given.get("axes", "()")))) in ((), (0,), (1,)):
-        layer = Dropout(rate=setting(given.get("p", 0.5)), shared_along=("batch", "features")[axes[0]] if axes else None)  # type: ignore[assignment]
+        layer = Dropout(
+            rate=setting(given.get("p", 0.5)), shared_along=("batch", "features")[axes[0]] if axes else None
+        )  # type: ignore[assignment]
         chain.add(name, layer)
         chain.stuck_on += [name] * (given.get("mode") == "always" and float(given.get("p", 0.5)) > 0)
-    elif kind in ("softmax", "log_softmax", "SoftmaxActivation") and given.get("axis", "-1") in ("1", "-1") and given.get("temperature", "None") in ("None", "1", "1.0"):
+    elif (
+        kind in ("softmax", "log_softmax", "SoftmaxActivation")
+        and given.get("axis", "-1") in ("1", "-1")
+        and given.get("temperature", "None") in ("None", "1", "1.0")
+    ):
         chain.end_with(name, "log_softmax" if kind == "log_softmax" else "softmax")
-    elif kind == "Flatten" or (kind == "Reshape" and before_dense and _flattens(literal_eval(given.get("shape", "()")))):
+    elif kind == "Flatten" or (
+        kind == "Reshape" and before_dense and _flattens(literal_eval(given.get("shape", "()")))
+    ):
         chain.flatten |= before_dense
     elif kind != "_copy":
-        refuse(name, f"it is {operator}({', '.join(f'{key}={value}' for key, value in given.items() if not key.startswith('__'))})")
+        refuse(
+            name,
+            f"it is {operator}({', '.join(f'{key}={value}' for key, value in given.items() if not key.startswith('__'))})",
+        )
 
 
 def _flattens(shape: Any) -> bool:
@@ -59,7 +81,9 @@ def _flattens(shape: Any) -> bool:
 class MXNetModel(Original):
     def __init__(self, symbol: sym.Symbol, arrays: dict[str, nd.NDArray], block: gluon.Block | None = None) -> None:
         self.symbol, self.block = symbol, block
-        self.arrays = {name.removeprefix("arg:").removeprefix("aux:"): array.copyto(mx.cpu()) for name, array in arrays.items()}
+        self.arrays = {
+            name.removeprefix("arg:").removeprefix("aux:"): array.copyto(mx.cpu()) for name, array in arrays.items()
+        }
         self.graph = json.loads(symbol.tojson())
         self.path = []  # from the input to the output, along each operator's first input
         index = self.graph["heads"][0][0]
@@ -75,12 +99,16 @@ class MXNetModel(Original):
             raise UsageError("the model has several outputs, which is not supported")
         chain, used = Chain(), set()
         for node in self.path:
-            others = [] if node["op"] in PLAIN_OUTPUTS else [self.graph["nodes"][index] for index, *_ in node["inputs"][1:]]
+            others = (
+                [] if node["op"] in PLAIN_OUTPUTS else [self.graph["nodes"][index] for index, *_ in node["inputs"][1:]]
+            )
             names = [other["name"] for other in others]
             if any(other["op"] != "null" for other in others) or used & set(names) or self.input in names:
                 refuse(node["name"], f"this {node['op']} joins two values, or shares its weights")
             if lacking := [name for name in names if name not in self.arrays]:
-                raise UsageError(f"the weights file has no {lacking[0]!r}; give the one saved with this symbol, by export() or save_checkpoint()")
+                raise UsageError(
+                    f"the weights file has no {lacking[0]!r}; give the one saved with this symbol, by export() or save_checkpoint()"
+                )
             used |= set(names)
             _add_node(chain, node, [self.arrays[name].asnumpy() for name in names])
         return chain.portable()
@@ -130,11 +158,21 @@ def read(path: Path, weights: Path | None) -> Original:
     except UsageError:
         raise
     except Exception as error:
-        raise UsageError(f"it is truncated, or is not an MXNet symbol: {str(error).strip().splitlines()[-1][:200]}") from None
+        raise UsageError(
+            f"it is truncated, or is not an MXNet symbol: {str(error).strip().splitlines()[-1][:200]}"
+        ) from None
     stem = path.name.removesuffix(".json").removesuffix("symbol").removesuffix("-")
-    beside = sorted(each for each in path.parent.glob("*.params") if each.stem.rstrip("0123456789").removesuffix("-") == stem or each.stem == stem)
+    beside = sorted(
+        each
+        for each in path.parent.glob("*.params")
+        if each.stem.rstrip("0123456789").removesuffix("-") == stem or each.stem == stem
+    )
     if weights is None and len(beside) != 1:
-        found = f"choose from {', '.join(each.name for each in beside[-8:])}" if beside else f"there is no {stem}-NNNN.params beside it"
+        found = (
+            f"choose from {', '.join(each.name for each in beside[-8:])}"
+            if beside
+            else f"there is no {stem}-NNNN.params beside it"
+        )
         raise UsageError(f"give its weights with --weights; {found}")
     return MXNetModel(symbol, _arrays(weights or beside[0]))
 
@@ -149,7 +187,9 @@ def wrap(model: Any, weights: Path | None) -> Original:
             model.load_parameters(str(weights))
         arrays = {name: parameter.data() for name, parameter in model.collect_params().items()}
     except Exception as error:
-        raise UsageError(f"it must be hybridizable and hold trained weights: {' '.join(str(error).split())[:300]}") from None
+        raise UsageError(
+            f"it must be hybridizable and hold trained weights: {' '.join(str(error).split())[:300]}"
+        ) from None
     return MXNetModel(symbol if isinstance(symbol, sym.Symbol) else sym.Group(list(symbol)), arrays, model)
 
 

@@ -17,7 +17,19 @@ from dropbench.spec import Activation, Array, BatchNorm, Dense, Dropout, Layer, 
 
 MODELS = (nn.Module,)
 ROWS = 3
-QUERIES = ("size", "dim", "shape", "ndim", "dtype", "device", "len", "numel", "is_cuda", "requires_grad", "is_floating_point")
+QUERIES = (
+    "size",
+    "dim",
+    "shape",
+    "ndim",
+    "dtype",
+    "device",
+    "len",
+    "numel",
+    "is_cuda",
+    "requires_grad",
+    "is_floating_point",
+)
 RESHAPES = ("flatten", "view", "reshape", "squeeze")
 COPIES = ("contiguous", "clone", "float", "to", "cpu")
 # The arguments that follow the data, with their defaults.
@@ -30,7 +42,15 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
     "gelu": {"approximate": "none"},
     "dropout": {"p": 0.5, "training": True, "train": True},
     "dropout1d": {"p": 0.5, "training": True},
-    "batch_norm": {"running_mean": None, "running_var": None, "weight": None, "bias": None, "training": False, "momentum": 0.1, "eps": 1e-5},
+    "batch_norm": {
+        "running_mean": None,
+        "running_var": None,
+        "weight": None,
+        "bias": None,
+        "training": False,
+        "momentum": 0.1,
+        "eps": 1e-5,
+    },
     "softmax": {"dim": None},
     "log_softmax": {"dim": None},
 }
@@ -42,13 +62,21 @@ class Recorder(TorchFunctionMode):
     def __init__(self, x: Tensor) -> None:
         super().__init__()
         self.chain, self.data, self.modules = Chain(), [x], [""]
-        self.acting: list[bool] = []  # for each layer: false for dropout that is off, and batch norm on running statistics
+        self.acting: list[
+            bool
+        ] = []  # for each layer: false for dropout that is off, and batch norm on running statistics
         self.used: list[int] = []
         self.transposed = False
 
-    def __torch_function__(self, function: Callable, types: Any, arguments: tuple = (), keywords: dict | None = None) -> Any:
+    def __torch_function__(
+        self, function: Callable, types: Any, arguments: tuple = (), keywords: dict | None = None
+    ) -> Any:
         keywords = keywords or {}
-        given = [each for value in (*arguments, *keywords.values()) for each in (value if isinstance(value, list | tuple) else [value])]
+        given = [
+            each
+            for value in (*arguments, *keywords.values())
+            for each in (value if isinstance(value, list | tuple) else [value])
+        ]
         on_data = [each for each in given if any(each is seen for seen in self.data)]
         call = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__.strip("_")  # type: ignore[attr-defined]
         result = function(*arguments, **keywords)
@@ -68,7 +96,11 @@ class Recorder(TorchFunctionMode):
             self.transposed = not self.transposed
         elif call in ("dropout", "dropout1d"):
             shared: Any = None if call == "dropout" else "batch" if self.transposed else "features"
-            self._add(name, Dropout(rate=setting(given["p"]), shared_along=shared), given["training"] and given.get("train", True))
+            self._add(
+                name,
+                Dropout(rate=setting(given["p"]), shared_along=shared),
+                given["training"] and given.get("train", True),
+            )
         elif self.transposed:
             refuse(name, f"{call} on transposed data")
         elif call in COPIES and result.dtype == x.dtype:
@@ -84,7 +116,13 @@ class Recorder(TorchFunctionMode):
             self.used.append(weight.data_ptr())
             bias = given.get("bias")
             self._add(name, Dense(units=weight.shape[1], bias=bias is not None), weight=weight, bias=bias)
-        elif call == "add" and isinstance(last, Dense) and not last.bias and given["alpha"] == 1 and np.shape(given["other"]) == (last.units,):
+        elif (
+            call == "add"
+            and isinstance(last, Dense)
+            and not last.bias
+            and given["alpha"] == 1
+            and np.shape(given["other"]) == (last.units,)
+        ):
             chain.layers[-1] = last.replace(bias=True)
             chain.weights[f"{len(chain.layers) - 1}.bias"] = given["other"].numpy(force=True).copy()
         elif call in ("relu", "tanh", "sigmoid") or (call == "gelu" and given["approximate"] == "none"):
@@ -93,16 +131,26 @@ class Recorder(TorchFunctionMode):
             self._add(name, Activation(kind="leaky_relu", slope=setting(given["negative_slope"])))
         elif call == "batch_norm" and given["running_mean"] is not None:
             parts = {"scale": given["weight"], "shift": given["bias"]}
-            layer = BatchNorm(epsilon=setting(given["eps"]), momentum=setting(1 - given["momentum"]), **{role: parts[role] is not None for role in parts})
-            self._add(name, layer, given["training"], mean=given["running_mean"], variance=given["running_var"], **parts)
+            layer = BatchNorm(
+                epsilon=setting(given["eps"]),
+                momentum=setting(1 - given["momentum"]),
+                **{role: parts[role] is not None for role in parts},
+            )
+            self._add(
+                name, layer, given["training"], mean=given["running_mean"], variance=given["running_var"], **parts
+            )
         elif call in ("softmax", "log_softmax") and given["dim"] in (None, 1, -1) and x.ndim == 2:
             chain.end_with(name, call)  # type: ignore[arg-type]
         else:
-            settings = ", ".join(f"{key}={value}" for key, value in given.items() if isinstance(value, str | float | int))
+            settings = ", ".join(
+                f"{key}={value}" for key, value in given.items() if isinstance(value, str | float | int)
+            )
             refuse(name, f"it calls {call}({settings})")
 
     def _add(self, name: str, layer: Layer, acting: bool = True, **weights: Tensor | None) -> None:
-        self.chain.add(name, layer, **{role: each.numpy(force=True) for role, each in weights.items() if each is not None})
+        self.chain.add(
+            name, layer, **{role: each.numpy(force=True) for role, each in weights.items() if each is not None}
+        )
         self.acting.append(acting)
 
 
@@ -115,14 +163,20 @@ class TorchModel(Original):
             if isinstance(module, nn.BatchNorm1d) and module.momentum is None:
                 refuse(name, "its running statistics are a cumulative average")
             own = list(module.parameters(recurse=False))
-            if own and type(module).__module__.startswith("torch.nn.") and not isinstance(module, nn.Linear | nn.BatchNorm1d | nn.ParameterList):
+            if (
+                own
+                and type(module).__module__.startswith("torch.nn.")
+                and not isinstance(module, nn.Linear | nn.BatchNorm1d | nn.ParameterList)
+            ):
                 refuse(name, f"it is a {type(module).__name__}")
             if any(each.dtype != torch.float32 for each in own):
                 refuse(name, "its weights are not float32")
         inference, training = self._record(training=False), self._record(training=True)
         chain = training.chain
         at_inference = list(zip(inference.chain.names, inference.chain.layers, inference.acting, strict=True))
-        acting = [[layer for layer in each.chain.layers if not isinstance(layer, Dropout)] for each in (inference, training)]
+        acting = [
+            [layer for layer in each.chain.layers if not isinstance(layer, Dropout)] for each in (inference, training)
+        ]
         if acting[0] != acting[1]:
             raise UsageError("the model has other layers in training than at inference, which is not supported")
         if frozen := [name for name, layer, on in at_inference if isinstance(layer, BatchNorm) and on]:
@@ -132,9 +186,15 @@ class TorchModel(Original):
         chain.final, chain.weights = inference.chain.final, self._stored_weights(inference.chain, chain)
         chain.stuck_on = [name for name, layer, on in at_inference if isinstance(layer, Dropout) and layer.rate and on]
         in_training = zip(chain.names, chain.layers, training.acting, strict=True)
-        chain.stuck_off = [name for name, layer, on in in_training if isinstance(layer, Dropout) and layer.rate and not on]
+        chain.stuck_off = [
+            name for name, layer, on in in_training if isinstance(layer, Dropout) and layer.rate and not on
+        ]
         called = set(chain.names)
-        chain.stuck_off += [name for name, each in self.model.named_modules(remove_duplicate=True) if isinstance(each, nn.Dropout) and each.p and name not in called]
+        chain.stuck_off += [
+            name
+            for name, each in self.model.named_modules(remove_duplicate=True)
+            if isinstance(each, nn.Dropout) and each.p and name not in called
+        ]
         return chain.portable()
 
     def outputs(self, x: Array, training: bool = False) -> Array:
@@ -151,13 +211,22 @@ class TorchModel(Original):
 
     def _stored_weights(self, inference: Chain, training: Chain) -> dict[str, Array]:
         """The weights as inference saw them, at the places that their layers have in training."""
-        places = ([i for i, layer in enumerate(chain.layers) if not isinstance(layer, Dropout)] for chain in (inference, training))
-        return {f"{new}.{role}": array for old, new in zip(*places, strict=True) for role, array in of_layer(inference.weights, old).items()}
+        places = (
+            [i for i, layer in enumerate(chain.layers) if not isinstance(layer, Dropout)]
+            for chain in (inference, training)
+        )
+        return {
+            f"{new}.{role}": array
+            for old, new in zip(*places, strict=True)
+            for role, array in of_layer(inference.weights, old).items()
+        }
 
     def _record(self, training: bool) -> Recorder:
         """The input's width is not declared anywhere, so each width that the weights suggest is tried."""
         errors = []
-        for width in dict.fromkeys(size for each in self.model.parameters() if each.ndim == 2 for size in each.shape[::-1]):
+        for width in dict.fromkeys(
+            size for each in self.model.parameters() if each.ndim == 2 for size in each.shape[::-1]
+        ):
             model, x = self._copy(training), torch.randn(ROWS, width, generator=torch.Generator().manual_seed(0))
             recorder = Recorder(x)
             for name, module in model.named_modules():
@@ -174,7 +243,11 @@ class TorchModel(Original):
                 if output is not recorder.data[-1] or recorder.transposed:
                     raise UsageError("the model must return its last layer's output, and nothing else")
                 return recorder
-        raise UsageError(f"the model does not run on a batch of flat rows: {errors[0][:300]}" if errors else "the model has no dense layer")
+        raise UsageError(
+            f"the model does not run on a batch of flat rows: {errors[0][:300]}"
+            if errors
+            else "the model has no dense layer"
+        )
 
 
 def _state(path: Path) -> dict[str, Tensor]:
@@ -187,11 +260,15 @@ def _state(path: Path) -> dict[str, Tensor]:
             state = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:
         if "Unsupported global" in str(error):
-            raise UsageError(f"{path.name} holds pickled objects, which are never loaded; save model.state_dict()") from None
+            raise UsageError(
+                f"{path.name} holds pickled objects, which are never loaded; save model.state_dict()"
+            ) from None
         raise UsageError(f"{path.name} is truncated, or is not a PyTorch state dict or safetensors file") from None
     if not isinstance(state, dict):
         raise UsageError(f"{path.name} is not a state dict; save model.state_dict()")
-    return next((state[key] for key in ("state_dict", "model_state_dict", "model") if isinstance(state.get(key), dict)), state)
+    return next(
+        (state[key] for key in ("state_dict", "model_state_dict", "model") if isinstance(state.get(key), dict)), state
+    )
 
 
 def wrap(model: nn.Module, weights: Path | None) -> Original:
@@ -247,11 +324,15 @@ def _line(layer: Layer, inputs: int) -> str:
             affine = "" if layer.scale or layer.shift else ", affine=False"
             return f"nn.BatchNorm1d({inputs}, eps={layer.epsilon}, momentum={setting(1 - layer.momentum)}{affine})"
         case Dropout():
-            return {None: "nn.Dropout", "features": "nn.Dropout1d", "batch": "UnitDropout"}[layer.shared_along] + f"({layer.rate})"
+            return {None: "nn.Dropout", "features": "nn.Dropout1d", "batch": "UnitDropout"}[
+                layer.shared_along
+            ] + f"({layer.rate})"
         case _ if layer.kind == "leaky_relu":
             return f"nn.LeakyReLU({layer.slope})"
         case _:
-            return {"relu": "nn.ReLU()", "tanh": "nn.Tanh()", "sigmoid": "nn.Sigmoid()", "gelu": "nn.GELU()"}[layer.kind]
+            return {"relu": "nn.ReLU()", "tanh": "nn.Tanh()", "sigmoid": "nn.Sigmoid()", "gelu": "nn.GELU()"}[
+                layer.kind
+            ]
 
 
 FROZEN = '''
@@ -270,7 +351,11 @@ def source(network: Portable) -> str:
         if isinstance(layer, BatchNorm) and layer.scale != layer.shift:
             lines[-1] = f'frozen({lines[-1]}, "{"bias" if layer.scale else "weight"}")'
     lines += {None: [], "softmax": ["nn.Softmax(dim=1)"], "log_softmax": ["nn.LogSoftmax(dim=1)"]}[network.final]
-    helpers = [text for start, text in (("UnitDropout", UNIT_DROPOUT), ("frozen", FROZEN)) if any(line.startswith(start) for line in lines)]
+    helpers = [
+        text
+        for start, text in (("UnitDropout", UNIT_DROPOUT), ("frozen", FROZEN))
+        if any(line.startswith(start) for line in lines)
+    ]
     return TEMPLATE.format(helpers="".join(helpers), layers=",\n        ".join(lines))
 
 

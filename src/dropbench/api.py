@@ -61,7 +61,10 @@ def frameworks(names: Sequence[FrameworkName] = ()) -> pd.DataFrame:
     wanted = parse_frameworks(names or installed_frameworks())
     with Pool() as pool:
         running, missing = runner.start_frameworks(pool, wanted, len(wanted))
-    versions = {each.label: {name: v for name, v in running[each]["versions"].items() if name not in ("dropbench", "code")} for each in running}
+    versions = {
+        each.label: {name: v for name, v in running[each]["versions"].items() if name not in ("dropbench", "code")}
+        for each in running
+    }
     rows = [
         (each.label, each in running, missing.get(each.label) or ", ".join(map(" ".join, versions[each.label].items())))
         for each in wanted
@@ -69,7 +72,9 @@ def frameworks(names: Sequence[FrameworkName] = ()) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["framework", "runs", "details"])
 
 
-def _study(kind: str, given: Sequence[ExperimentName], default: Sequence[str], options: Options, full: bool = False) -> Results:
+def _study(
+    kind: str, given: Sequence[ExperimentName], default: Sequence[str], options: Options, full: bool = False
+) -> Results:
     experiments = [load_experiment(name) for name in given or default]
     words = [f"{name.name}.toml" if isinstance(name, Experiment) else str(name) for name in given] + ["--full"] * full
     with runner.executed(kind, [kind, *words], runner.prepare(experiments, options), options, full) as folder:

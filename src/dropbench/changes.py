@@ -28,21 +28,34 @@ def _flat(value: Any, prefix: str = "") -> dict[str, str]:
 
 
 def _setting(old: Results, new: Results) -> Rows:
-    for what, fields in (("version", {"frameworks"}), ("setting", {"seed", "quick", "device", "machine", "experiments", "data"})):
+    for what, fields in (
+        ("version", {"frameworks"}),
+        ("setting", {"seed", "quick", "device", "machine", "experiments", "data"}),
+    ):
         before, after = (each.manifest.model_dump(include=fields) for each in (old, new))
         for field in sorted(fields):
             one, other = before[field], after[field]
             if field in ("frameworks", "experiments", "data"):  # one row says that a whole entry came or went
                 alone = sorted(set(one) ^ set(other))
-                yield from ((what, name, *("present" if name in each else "absent" for each in (one, other)), "changed") for name in alone if field != "data")  # type: ignore[misc]
+                yield from (
+                    (what, name, *("present" if name in each else "absent" for each in (one, other)), "changed")
+                    for name in alone
+                    if field != "data"
+                )  # type: ignore[misc]
                 one, other = ({name: each[name] for name in each if name not in alone} for each in (one, other))
             one, other = (_flat(each, "" if field == "frameworks" else field) for each in (one, other))
-            yield from ((what, name, one.get(name, "–"), other.get(name, "–"), "changed") for name in one | other if one.get(name) != other.get(name))
+            yield from (
+                (what, name, one.get(name, "–"), other.get(name, "–"), "changed")
+                for name in one | other
+                if one.get(name) != other.get(name)
+            )
 
 
 def _checks(old: Results, new: Results) -> Rows:
     keys = ["framework", "experiment", "variant", "check"]
-    before, after = ({key: worst_status(group) for key, group in each.checks.groupby(keys, sort=False).status} for each in (old, new))
+    before, after = (
+        {key: worst_status(group) for key, group in each.checks.groupby(keys, sort=False).status} for each in (old, new)
+    )
     for key, status in after.items():
         was = before.get(key, "absent")
         rise = SEVERITY.index(status) - SEVERITY.index(before.get(key, "pass"))
@@ -53,7 +66,11 @@ def _checks(old: Results, new: Results) -> Rows:
 
 
 def _scores(old: Results, new: Results) -> Rows:
-    shared = [key for key in new.scores if key in old.scores and old.manifest.data[key[0]].fingerprint == new.manifest.data[key[0]].fingerprint]
+    shared = [
+        key
+        for key in new.scores
+        if key in old.scores and old.manifest.data[key[0]].fingerprint == new.manifest.data[key[0]].fingerprint
+    ]
     shared = [key for key in shared if old.manifest.experiments[key[0]].split == new.manifest.experiments[key[0]].split]
     for key in shared:
         repeats = min(len(each.scores[key].rows) for each in (old, new))
@@ -72,4 +89,10 @@ def _times(old: Results, new: Results) -> Rows:
         slower, faster = row.step_low_y > TIME_NOISE * row.step_high_x, row.step_low_x > TIME_NOISE * row.step_high_y
         if slower or faster:
             verdict = "changed (another machine)" if row.host_x != row.host_y else "worse" if slower else "better"
-            yield "step time", f"{row.experiment} {row.variant} {row.framework}", seconds(row.step_seconds_x), seconds(row.step_seconds_y), verdict
+            yield (
+                "step time",
+                f"{row.experiment} {row.variant} {row.framework}",
+                seconds(row.step_seconds_x),
+                seconds(row.step_seconds_y),
+                verdict,
+            )

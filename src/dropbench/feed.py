@@ -85,7 +85,9 @@ class Feed:
         self.recipe, self.data, self.members, self.seed = recipe, data, members, seed
         self.model = build_model(recipe, data, max(len(member.train) for member in members))
         self.mask_seed = int(generator(seed, Stream.MASKS, members[0].repeat, members[0].fold).integers(2**31))
-        self.scaling = {name: np.stack([each.scaling[name] for each in members])[:, None] for name in members[0].scaling}
+        self.scaling = {
+            name: np.stack([each.scaling[name] for each in members])[:, None] for name in members[0].scaling
+        }
 
     def first_weights(self) -> Weights:
         each = [first_weights(self.model, self.recipe.network, self.seed, member) for member in self.members]

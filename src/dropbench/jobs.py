@@ -29,7 +29,9 @@ FUNCTIONS = {"train": "training:train", "verify": "checks.probe:verify", "defaul
 
 def step_seconds(model: Model, models: int = 1) -> float:
     values = model.parameters / 4 + model.batch_size * sum(model.widths[1:]) / 2
-    return STEP_SECONDS + models * (values * VALUE_SECONDS + model.parameters * model.batch_size * MULTIPLICATION_SECONDS)
+    return STEP_SECONDS + models * (
+        values * VALUE_SECONDS + model.parameters * model.batch_size * MULTIPLICATION_SECONDS
+    )
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,16 @@ def digest(*parts: Any) -> str:
 def defaults_jobs(running: dict[Framework, Any]) -> list[Job]:
     probed = entry_points(group="dropbench.defaults").names
     return [
-        Job(digest("defaults", each.label, found["versions"]), "defaults", each, "", "", 0.3, None, partial(dict, name=each.target))
+        Job(
+            digest("defaults", each.label, found["versions"]),
+            "defaults",
+            each,
+            "",
+            "",
+            0.3,
+            None,
+            partial(dict, name=each.target),
+        )
         for each, found in running.items()
         if each.target in probed
     ]
@@ -73,12 +84,19 @@ class Study:
         for variant, model in self.models.items():
             where = f"{experiment.name}, variant {variant}"
             if model.widths[-1] != data.outputs:
-                raise UsageError(f"{where}: network.layers ends in {model.widths[-1]} units; the data needs {data.outputs}")
+                raise UsageError(
+                    f"{where}: network.layers ends in {model.widths[-1]} units; the data needs {data.outputs}"
+                )
             if model.has("batch_norm") and model.batch_size < 2:
                 raise UsageError(f"{where}: batch norm needs a training.batch_size of at least 2")
 
     def key(self, *parts: Any) -> str:
-        identity = [self.experiment.name, self.experiment.split.model_dump(), self.data.fingerprint, self.data.train_rows]
+        identity = [
+            self.experiment.name,
+            self.experiment.split.model_dump(),
+            self.data.fingerprint,
+            self.data.train_rows,
+        ]
         return digest(*identity, self.seed, *parts)
 
     def jobs(self, framework: Framework, description: dict[str, Any], train: bool, full: bool) -> Iterator[Job]:
@@ -88,7 +106,9 @@ class Study:
             # A network too large to stack in training is too large to stack here.
             for stack in (False, True)[: 1 + (description["stacks"] and model.parameters <= LARGE)]:
                 whole = full and not stack
-                seconds = 0.3 + 10 * (steps if whole else EPOCHS * EPOCH_STEPS) * step_seconds(model, STACK if stack else 1)
+                seconds = 0.3 + 10 * (steps if whole else EPOCHS * EPOCH_STEPS) * step_seconds(
+                    model, STACK if stack else 1
+                )
                 work.append(("verify", [stack, whole], seconds, partial(self._to_verify, recipe, stack, whole)))
             for places in self.splits.stacks(recipe, self.experiment.repeats, description["stacks"]) if train else ():
                 seconds = 0.3 + steps * step_seconds(model, len(places))
@@ -107,7 +127,11 @@ class Study:
             largest = max(largest, (4 * kept_steps + 100) * step + 2 * self.data.x.nbytes)
             tested = len(self.data.y) if self.experiment.split.folds else len(self.splits.member((0, 0)).test)
             per_repeat = 1000 * self.splits.folds + 20 * tested
-            results += train * frameworks * (self.experiment.repeats * per_repeat + 200 * self.recipes[variant].training.epochs)
+            results += (
+                train
+                * frameworks
+                * (self.experiment.repeats * per_repeat + 200 * self.recipes[variant].training.epochs)
+            )
         return largest, results
 
     def _to_verify(self, recipe: Recipe, stack: bool, full: bool) -> dict[str, Any]:

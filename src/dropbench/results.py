@@ -91,7 +91,10 @@ class Results:
         """A row for each experiment, variant and framework: means over its models, and the parity verdict."""
         means = ("train_accuracy", "test_accuracy", "test_score", "baseline_score", "train_seconds")
         table = self.models.groupby(KEYS, sort=False).agg(
-            models=("fold", "size"), **{name: (name, "mean") for name in means}, test_sd=("test_score", "std"), hosts=("host", "nunique")
+            models=("fold", "size"),
+            **{name: (name, "mean") for name in means},
+            test_sd=("test_score", "std"),
+            hosts=("host", "nunique"),
         )
         table["train_seconds"] = table.train_seconds.where(table.pop("hosts") == 1)  # hosts are never pooled
         keys = [(*key, status) for key, status in self.parity.items() if key[0]]
@@ -171,11 +174,27 @@ class Results:
                         *(*key, times["import_seconds"], times["build_seconds"]),
                         *statistics.median(steps[framework])[:3],
                         *statistics.median(steps[framework] / min(steps.values(), key=np.median))[:3],
-                        *(others[0], 1 / others[1], times["peak_bytes"], self.parity.get(key, "skipped"), times["host"]),
+                        *(
+                            others[0],
+                            1 / others[1],
+                            times["peak_bytes"],
+                            self.parity.get(key, "skipped"),
+                            times["host"],
+                        ),
                     )
                 )
         spreads = ("step_seconds", "step_low", "step_high", "ratio", "ratio_low", "ratio_high")
-        columns = [*KEYS, "import_seconds", "build_seconds", *spreads, "latency_seconds", "rows_per_second", "peak_bytes", "parity", "host"]
+        columns = [
+            *KEYS,
+            "import_seconds",
+            "build_seconds",
+            *spreads,
+            "latency_seconds",
+            "rows_per_second",
+            "peak_bytes",
+            "parity",
+            "host",
+        ]
         return pd.DataFrame(rows, columns=columns)
 
     @cached_property
@@ -190,7 +209,9 @@ class Results:
         stored, index = self.find_model((experiment, variant, framework), repeat, fold, "weights")
         return {name: array[index] for name, array in stored["weights"].items()}
 
-    def model_curves(self, experiment: str, variant: str, framework: str, repeat: int = 0, fold: int = 0) -> pd.DataFrame:
+    def model_curves(
+        self, experiment: str, variant: str, framework: str, repeat: int = 0, fold: int = 0
+    ) -> pd.DataFrame:
         """One model's loss and accuracy after each epoch."""
         stored, index = self.find_model(key := (experiment, variant, framework), repeat, fold, "curves")
         return _curve_table(stored["curves"][:, index], key)
@@ -208,14 +229,22 @@ class Results:
 
     @cached_property
     def networks(self) -> dict[tuple[str, str], Model]:
-        first = {(job.experiment, job.variant): job for job in reversed(self.manifest.jobs) if job.kind == "train" and self._has(job)}
+        first = {
+            (job.experiment, job.variant): job
+            for job in reversed(self.manifest.jobs)
+            if job.kind == "train" and self._has(job)
+        }
         return {key: Model.model_validate(self._read(job, "model")["model"]) for key, job in reversed(first.items())}
 
     def paired(self, experiment: str, variants: list[str], framework: str = ALL) -> list[Scores]:
         """These variants' scores in one framework, or averaged over all that have them and passed their checks."""
         keys = [[(experiment, variant, name) for variant in variants] for name in self.manifest.frameworks]
         keys = [row for row in keys if all(key in self.scores for key in row)]
-        keys = [row for row in keys if row[0][2] == framework or (framework == ALL and "fail" not in map(self.parity.get, row))]
+        keys = [
+            row
+            for row in keys
+            if row[0][2] == framework or (framework == ALL and "fail" not in map(self.parity.get, row))
+        ]
         columns = [[self.scores[key] for key in column] for column in zip(*keys, strict=True)]
         return [Scores(np.mean([each.rows for each in column], axis=0), column[0].folds) for column in columns]
 
@@ -244,7 +273,11 @@ class Results:
         experiments, frameworks = self.manifest.experiments, list(self.manifest.frameworks)
         if key[0] not in experiments or key[2] not in frameworks:
             return (len(experiments),)
-        return list(experiments).index(key[0]), list(experiments[key[0]].variants).index(key[1]), frameworks.index(key[2])
+        return (
+            list(experiments).index(key[0]),
+            list(experiments[key[0]].variants).index(key[1]),
+            frameworks.index(key[2]),
+        )
 
     def _checks_of(self, job: JobEntry) -> Iterator[tuple[str, dict]]:
         errors = {job.framework: job.error or UNFINISHED}
@@ -276,7 +309,12 @@ class Results:
                 tables[key] = np.zeros(shape, np.float32), np.full(shape, -1, np.int16)
             everything, variance = targets[key[0]]
             size = len(stored["members"])
-            shared = {"metric": data.metric, "train_seconds": stored["seconds"] / size, "stack_size": size, "host": stored["host"]}
+            shared = {
+                "metric": data.metric,
+                "train_seconds": stored["seconds"] / size,
+                "stack_size": size,
+                "host": stored["host"],
+            }
             for index in wanted:
                 member = stored["members"][index]
                 tested, predicted = (stored[part][index, : member["test_rows"]] for part in ("tested", "predicted"))
@@ -285,7 +323,12 @@ class Results:
                 place = member["repeat"], tested if experiment.split.folds else slice(None)
                 tables[key][0][place], tables[key][1][place] = scores, member["fold"]
                 trivial = row_scores(data.metric, y, member["trivial"], variance).mean()
-                row = dict(zip(KEYS, key, strict=True)) | member | shared | {"test_score": scores.mean(), "baseline_score": trivial}
+                row = (
+                    dict(zip(KEYS, key, strict=True))
+                    | member
+                    | shared
+                    | {"test_score": scores.mean(), "baseline_score": trivial}
+                )
                 if data.classes:
                     matrices[key] += (matrix := confusion_matrix(y, predicted, len(data.classes)))
                     row["test_kappa"] = kappa(matrix)
@@ -307,7 +350,9 @@ def _read(path: Path, *only: str) -> dict[str, Any]:
     try:
         return unpack(path, only or None)
     except (OSError, ValueError, KeyError, EOFError, BadZipFile):
-        raise UsageError(f"{path} is damaged or missing; delete it, and run the same command with the same --out") from None
+        raise UsageError(
+            f"{path} is damaged or missing; delete it, and run the same command with the same --out"
+        ) from None
 
 
 def _badness(check: dict) -> tuple[int, float]:

@@ -54,8 +54,15 @@ class Options(Frozen):
     def flags(self) -> list[str]:
         """The options that bear on the numbers, as they are typed."""
         names = ",".join(getattr(name, "__name__", str(name)) for name in self.named_frameworks())
-        values = {"frameworks": names, "repeats": self.repeats, "seed": self.seed, "device": self.device != "cpu" and self.device}
-        return [word for name, value in values.items() if value for word in (f"--{name}", str(value))] + ["--quick"] * self.quick
+        values = {
+            "frameworks": names,
+            "repeats": self.repeats,
+            "seed": self.seed,
+            "device": self.device != "cpu" and self.device,
+        }
+        return [word for name, value in values.items() if value for word in (f"--{name}", str(value))] + [
+            "--quick"
+        ] * self.quick
 
 
 def _listed(names: Any) -> list[Any]:
@@ -74,7 +81,9 @@ def prepare(experiments: Sequence[Experiment], options: Options, given: Dataset 
     return studies
 
 
-def start_frameworks(pool: Pool, frameworks: list[Framework], at_once: int) -> tuple[dict[Framework, Any], dict[str, str]]:
+def start_frameworks(
+    pool: Pool, frameworks: list[Framework], at_once: int
+) -> tuple[dict[Framework, Any], dict[str, str]]:
     """A description of each framework that runs, and the reason for each that does not."""
     running, missing = {}, {}
     threads = ThreadPoolExecutor(at_once)
@@ -90,7 +99,14 @@ def start_frameworks(pool: Pool, frameworks: list[Framework], at_once: int) -> t
 
 
 @contextmanager
-def executed(kind: Any, words: list[str], studies: list[Study], options: Options, full: bool = False, files: dict[str, bytes] | None = None) -> Iterator[Path]:
+def executed(
+    kind: Any,
+    words: list[str],
+    studies: list[Study],
+    options: Options,
+    full: bool = False,
+    files: dict[str, bytes] | None = None,
+) -> Iterator[Path]:
     """Do what `dropbench <words>` asks, and give the result folder while no other run can write to it.
 
     `files` are written there too.
@@ -108,10 +124,14 @@ def executed(kind: Any, words: list[str], studies: list[Study], options: Options
             running, missing = start_frameworks(pool, frameworks, at_once=1 if timed else len(frameworks))
             if missing and (named or not running or options.device != "cpu"):
                 raise UsageError("\n".join(f"{label} cannot run: {reason}" for label, reason in missing.items()))
-            jobs = [job for study in studies for each in running for job in study.jobs(each, running[each], train, full)]
+            jobs = [
+                job for study in studies for each in running for job in study.jobs(each, running[each], train, full)
+            ]
             jobs += defaults_jobs(running)
             versions = {framework.label: description["versions"] for framework, description in running.items()}
-            timings = {entry: study for study in studies if timed for entry in _timing_entries(study, versions, options)}
+            timings = {
+                entry: study for study in studies if timed for entry in _timing_entries(study, versions, options)
+            }
             manifest = store.Manifest(
                 kind=kind,
                 command=shlex.join(["dropbench", *words, *options.flags()]),
@@ -144,7 +164,9 @@ def _work(pool: Pool, jobs: list[Job], workers: int, versions: dict, folder: Pat
 
     def run(job: Job) -> Any:
         expected = versions[job.framework.label]
-        return pool.call(job.framework, job.function, job.arguments(), job.data, lambda done: bars.advance(job, done), expected)
+        return pool.call(
+            job.framework, job.function, job.arguments(), job.data, lambda done: bars.advance(job, done), expected
+        )
 
     errors = {}
     with closing(run_jobs(pending, workers, run)) as finished:
@@ -159,7 +181,9 @@ def _work(pool: Pool, jobs: list[Job], workers: int, versions: dict, folder: Pat
     return errors
 
 
-def _time(pool: Pool, frameworks: list[Framework], study: Study, entry: store.JobEntry, options: Options, folder: Path) -> dict[str, str]:
+def _time(
+    pool: Pool, frameworks: list[Framework], study: Study, entry: store.JobEntry, options: Options, folder: Path
+) -> dict[str, str]:
     setting = {
         "recipe": study.recipes[entry.variant],
         "member": study.splits.member((0, 0)),

@@ -16,7 +16,9 @@ Place = tuple[int, int]  # repeat, fold
 MAX_STACK = 100
 STACK_VALUES = 4_000_000  # weights, their states and one step's activations, over a whole stack
 STACK_ROWS = 5_000_000  # row numbers over a whole stack
-WORTH_STACKING = 2_000_000  # multiplications in a forward pass; past this, arithmetic dominates and a stack gains nothing
+WORTH_STACKING = (
+    2_000_000  # multiplications in a forward pass; past this, arithmetic dominates and a stack gains nothing
+)
 
 
 class Splits:
@@ -55,7 +57,9 @@ class Splits:
             alike: dict[tuple[int, int], list[Place]] = {}
             for place in ((repeat, fold) for repeat in range(first, end) for fold in range(self.folds)):
                 alike.setdefault(self._kind(recipe, self.training_rows(place)), []).append(place)
-            stacks += [places[start : start + size] for places in alike.values() for start in range(0, len(places), size)]
+            stacks += [
+                places[start : start + size] for places in alike.values() for start in range(0, len(places), size)
+            ]
         return [stack for stack in stacks if stack[0][0] < repeats]
 
     def stack_size(self, recipe: Recipe) -> int:
@@ -119,7 +123,9 @@ class Splits:
             if end is None:
                 raise UsageError("split: this data has no test part of its own; set split.folds or split.train_rows")
             if end > (data.train_rows or rows):
-                raise UsageError(f"split.train_rows: the data has {data.train_rows or rows} rows to train on, not {end}")
+                raise UsageError(
+                    f"split.train_rows: the data has {data.train_rows or rows} rows to train on, not {end}"
+                )
             if end + (split.test_rows or 1) > rows:
                 raise UsageError(f"split: the data's {rows} rows leave too few for the test after the first {end}")
             return

@@ -26,7 +26,9 @@ class Scores(NamedTuple):
     def per_model(self) -> Array:
         if self.folds is None:
             return self.rows.mean(1, dtype=float)
-        return np.concatenate([np.bincount(f, row) / np.bincount(f) for f, row in zip(self.folds, self.rows, strict=True)])
+        return np.concatenate(
+            [np.bincount(f, row) / np.bincount(f) for f, row in zip(self.folds, self.rows, strict=True)]
+        )
 
 
 class Interval(NamedTuple):

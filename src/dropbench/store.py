@@ -137,7 +137,9 @@ def begin(folder: Path, manifest: Manifest, overwrite: bool, files: dict[str, by
         earlier = read_manifest(folder)
         stored = [job for job in earlier.jobs if job_path(folder, job.key).exists()]
         lost = [job for job in stored if job.key not in wanted]
-        if not overwrite and (reason := _difference(earlier, manifest, [job for job in lost if job.kind in ("train", "verify")])):
+        if not overwrite and (
+            reason := _difference(earlier, manifest, [job for job in lost if job.kind in ("train", "verify")])
+        ):
             raise UsageError(f"{folder} holds results {reason}; {advice}")
         for job in stored if overwrite else lost:
             job_path(folder, job.key).unlink()
@@ -156,7 +158,9 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 def _difference(earlier: Manifest, now: Manifest, lost: list[JobEntry]) -> str | None:
     if not lost:
-        fewer = [name for name, old in earlier.experiments.items() if old.repeats > now.experiments.get(name, old).repeats]
+        fewer = [
+            name for name, old in earlier.experiments.items() if old.repeats > now.experiments.get(name, old).repeats
+        ]
         return f"with more repeats of {fewer[0]}" if fewer else None
     job = lost[0]
     differences = {
@@ -164,7 +168,11 @@ def _difference(earlier: Manifest, now: Manifest, lost: list[JobEntry]) -> str |
         "with another seed": earlier.seed != now.seed,
         "with another --quick setting": earlier.quick != now.quick,
         f"for {job.framework}, which this run lacks": job.framework not in now.frameworks,
-        f"from other versions or code of {job.framework}": earlier.frameworks.get(job.framework) != now.frameworks.get(job.framework),
-        f"for {job.experiment} on other data": job.experiment in now.data and earlier.data.get(job.experiment) != now.data[job.experiment],
+        f"from other versions or code of {job.framework}": earlier.frameworks.get(job.framework)
+        != now.frameworks.get(job.framework),
+        f"for {job.experiment} on other data": job.experiment in now.data
+        and earlier.data.get(job.experiment) != now.data[job.experiment],
     }
-    return next((reason for reason, holds in differences.items() if holds), f"for {job.experiment} that this run would lose")
+    return next(
+        (reason for reason, holds in differences.items() if holds), f"for {job.experiment} that this run would lose"
+    )

@@ -94,15 +94,23 @@ def _source(reading: dict[str, Any]) -> Data:
 
 
 def _parquet(x: Any, y: Any = None) -> bytes:
-    table = x.reset_index(drop=True) if isinstance(x, pd.DataFrame) else pd.DataFrame(np.reshape(x, (len(x), -1))).add_prefix("x")
+    table = (
+        x.reset_index(drop=True)
+        if isinstance(x, pd.DataFrame)
+        else pd.DataFrame(np.reshape(x, (len(x), -1))).add_prefix("x")
+    )
     if y is not None:
         if np.size(y) != len(table):
-            raise UsageError(f"the target needs one label or value for each of the {len(table)} rows, and has the shape {np.shape(y)}")
+            raise UsageError(
+                f"the target needs one label or value for each of the {len(table)} rows, and has the shape {np.shape(y)}"
+            )
         table = pd.concat([table, pd.Series(np.ravel(y), name="target")], axis=1)
     table = table.rename(columns=str)
     if table.columns.has_duplicates:
         raise UsageError(f"two columns are called {table.columns[table.columns.duplicated()][0]!r}; rename one")
-    table.astype(dict.fromkeys(table.columns[table.dtypes == np.dtype(object)], "string")).to_parquet(buffer := io.BytesIO())
+    table.astype(dict.fromkeys(table.columns[table.dtypes == np.dtype(object)], "string")).to_parquet(
+        buffer := io.BytesIO()
+    )
     return buffer.getvalue()
 
 
@@ -111,7 +119,9 @@ def _changes(width: Values, vary: Sequence[str] | dict[str, Sequence[Any]]) -> d
     changes = {field.strip(): _values(values) for field, values in pairs}
     for field, values in changes.items():
         if field.partition(".")[0] not in Recipe.model_fields or field.count(".") != 1 or not values:
-            raise UsageError(f"--vary {field}: give PART.FIELD=A,B, where PART is one of {', '.join(Recipe.model_fields)}")
+            raise UsageError(
+                f"--vary {field}: give PART.FIELD=A,B, where PART is one of {', '.join(Recipe.model_fields)}"
+            )
     return ({"width": widths} if (widths := _values(width)) else {}) | changes
 
 
@@ -140,13 +150,18 @@ def _variants(rates: list[Any], placements: list[Any], changes: dict[str, list[A
     return variants
 
 
-def _experiment(source: Data, data: Dataset, variants: dict[str, Any], folds: int | None, epochs: int | None) -> Experiment:
+def _experiment(
+    source: Data, data: Dataset, variants: dict[str, Any], folds: int | None, epochs: int | None
+) -> Experiment:
     """A network and a length of training that suit the data's size. No score enters the choice."""
     if folds and data.train_rows:
         raise UsageError("--folds does not apply to data that has a test part of its own")
     rows = data.train_rows or len(data.y) * (FOLDS - 1) // FOLDS
     batch_size = 32 if rows <= 10_000 else 128 if rows <= 100_000 else 1024
-    hidden, usual_epochs = [64 if data.x.shape[1] <= 100 else 128] * 2, int(np.clip(2000 * batch_size // max(1, rows), 10, 200))
+    hidden, usual_epochs = (
+        [64 if data.x.shape[1] <= 100 else 128] * 2,
+        int(np.clip(2000 * batch_size // max(1, rows), 10, 200)),
+    )
     if source.source == "images":
         hidden, usual_epochs = [100], 30
     for variant in variants.values():

@@ -95,7 +95,12 @@ def train(host: Host, data: Dataset, recipe: Recipe, members: list[Member], seed
     return {
         "model": feed.model.model_dump(),
         "members": [
-            {"repeat": member.repeat, "fold": member.fold, "test_rows": len(member.test), "trivial": _trivial(data, member)}
+            {
+                "repeat": member.repeat,
+                "fold": member.fold,
+                "test_rows": len(member.test),
+                "trivial": _trivial(data, member),
+            }
             | dict(zip(CURVE_COLUMNS, summary.tolist(), strict=True))
             for member, summary in zip(members, final.summary(scores), strict=True)
         ],

@@ -4,6 +4,7 @@ import tensorflow as tf
 
 from dropbench.adapter import Batch
 from dropbench.adapters.keras import KerasAdapter
+from dropbench.spec import is_matrix
 from faults import NORMED, PLAIN, SGD, fault, with_layers, with_optimizer
 
 
@@ -78,7 +79,7 @@ class AdamRateOffByATenthOfAPercent(Misbuilt):
 class MaxNormAxis(KerasAdapter):
     def __init__(self, model, weights, seed):
         super().__init__(model, weights, seed)
-        for name in ("0.weight", "3.weight", "6.weight"):
+        for name in filter(is_matrix, weights):
             self.trained[name].constraint = lambda kernel: tf.clip_by_norm(kernel.value, 0.8, axes=[1])
 
 
@@ -86,7 +87,9 @@ class MaxNormAxis(KerasAdapter):
 class OneSeedForAllLayers(KerasAdapter):
     def __init__(self, model, weights, seed):
         super().__init__(model, weights, seed)
-        self.layers = [keras.layers.Dropout(each.rate, seed=seed) if hasattr(each, "rate") else each for each in self.layers]
+        self.layers = [
+            keras.layers.Dropout(each.rate, seed=seed) if hasattr(each, "rate") else each for each in self.layers
+        ]
 
 
 @fault("same masks whatever the seed")

@@ -11,7 +11,9 @@ class OwnLayer(MXNetAdapter):
 
     def _outputs(self, x, training):
         layers = enumerate(self.model.layers)
-        return [x := self.build(x, i, each) if each.kind == self.kind else build_layer(each, i, x, ()) for i, each in layers]
+        return [
+            x := self.build(x, i, each) if each.kind == self.kind else build_layer(each, i, x, ()) for i, each in layers
+        ]
 
 
 class OwnBatches(MXNetAdapter):

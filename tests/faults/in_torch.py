@@ -15,7 +15,9 @@ class OwnDropout(TorchAdapter):
         self.seed = seed
         for layer in self.layers:
             if isinstance(layer, nn.Dropout):
-                layer.forward = lambda x, layer=layer: self.drop(x, layer.p) if layer.training else self.infer(x, layer.p)
+                layer.forward = lambda x, layer=layer: (
+                    self.drop(x, layer.p) if layer.training else self.infer(x, layer.p)
+                )
 
     def drop(self, x, rate):
         return nn.functional.dropout(x, rate)
@@ -173,8 +175,9 @@ class FastLoopRateOff(TorchAdapter):
 @fault("uses a square matrix transposed")
 class SquareNotTransposed(TorchAdapter):
     def __init__(self, model, weights, seed):
-        super().__init__(model, weights | {"3.weight": weights["3.weight"].T}, seed)
-        self.transposed.remove("3.weight")
+        square = {name: array.T for name, array in weights.items() if array.shape == (24, 24)}
+        super().__init__(model, weights | square, seed)
+        self.transposed -= set(square)
 
 
 @fault("does not start from the weights that it is given")

@@ -7,13 +7,14 @@ from typing import get_args
 
 import numpy as np
 
-from dropbench.checks.verdicts import Comparison
+from dropbench.checks.verdicts import Check, Comparison
 from dropbench.reference.conventions import CONVENTIONS, Convention
 from dropbench.reference.network import Reference
 from dropbench.reference.rounding import TINY
 from dropbench.spec import Activation, ActivationKind, Model
 
 UNKNOWN = "no known convention or mistake explains this"
+NOT_FINITE = "the numbers turned NaN or infinite", "lower the learning rate, or scale the data"
 BELOW_ONE = ("rate", "momentum", "beta1", "beta2", "rho")
 LAYER_SETTINGS = {"dropout": ("rate",), "leaky_relu": ("slope",), "batch_norm": ("epsilon", "momentum")}
 Edit = Callable[[Model, float], Model]
@@ -58,6 +59,27 @@ def diagnose(case: Case) -> tuple[str, str]:
     return UNKNOWN, ""
 
 
+def with_root_causes(checks: list[Check]) -> list[Check]:
+    """A failure that only follows from another takes that one's cause."""
+    failed = {check.check: check for check in checks if check.status == "fail"}
+    named = [check for check in failed.values() if check.cause not in (UNKNOWN, NOT_FINITE[0])]
+
+    def root(check: Check) -> Check | None:
+        if check.cause == NOT_FINITE[0]:
+            return next(iter(named), None)
+        # Masks cannot be judged if their layer is wrong, nor their rate if they are not independent.
+        sources = {"mask_rate": ("layer_outputs", "mask_freshness"), "mask_freshness": ("layer_outputs",)}
+        return next(
+            (each for each in named if each.check in sources.get(check.check, ()) and "(dropout)" in each.where), None
+        )
+
+    roots = [root(check) if check.status == "fail" else None for check in checks]
+    return [
+        check.replace(cause=each.cause, fix=each.fix) if each else check
+        for check, each in zip(checks, roots, strict=True)
+    ]
+
+
 def _plain_cause(case: Case) -> tuple[str, str] | None:
     model, failure = case.reference.model, case.failure
     got, expected = failure.got, failure.expected.value
@@ -67,7 +89,7 @@ def _plain_cause(case: Case) -> tuple[str, str] | None:
         gave = "nothing" if not got.shape and np.isnan(got) else f"shape {got.shape}"
         return f"this adapter gives {gave} where shape {expected.shape} is due", "follow the shapes in model.shapes"
     if not (np.abs(expected) < np.finfo(np.float32).max).all():
-        return "the numbers have left float32's range", "mend any earlier failure, or lower the learning rate"
+        return NOT_FINITE
     if not np.isfinite(got).all():
         if failure.layer is not None and getattr(model.layers[failure.layer], "rate", 0) == 1:
             return "this adapter's dropout gives NaN at rate 1, as MXNet's does", "multiply by zero at rate 1"

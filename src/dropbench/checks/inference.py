@@ -3,7 +3,7 @@
 import numpy as np
 
 from dropbench.adapter import Adapter
-from dropbench.checks.diagnosis import UNKNOWN, Case, diagnose
+from dropbench.checks.diagnosis import NOT_FINITE, UNKNOWN, Case, diagnose
 from dropbench.checks.shadow import compare_inference, copied, judge_for, layer_outputs
 from dropbench.checks.verdicts import Check, Comparison, count_different, judged, layer_name
 from dropbench.feed import Feed, padded
@@ -53,7 +53,9 @@ def check_inference(host: Host, network: Adapter, feed: Feed, subject: str) -> l
         identity = _dropout_is_identity(model, x, outputs)
         repeated = count_different(first, second)
 
-        if changed:
+        if not all(np.isfinite(array).all() for array in weights.values()):
+            cause = NOT_FINITE
+        elif changed:
             cause = "this adapter changes weights or running statistics when it predicts", STAYS_ON[1]
         elif identity and identity.status == "fail":
             cause = identity.cause, identity.fix
@@ -76,7 +78,7 @@ def _dropout_is_identity(model: Model, x: Array, outputs: list[Array]) -> Check 
         if isinstance(layer, Dropout) and (different := count_different(given, output)):
             cause = "this adapter's dropout changes its input at inference", "return the input as it is"
             if not np.isfinite(given).all():
-                cause = "the layer's input is NaN or infinite", "mend any earlier failure"
+                cause = NOT_FINITE
             elif given.shape == output.shape and ((output == 0) & (given != 0)).any():
                 cause = STAYS_ON
             return judged("inference_dropout", different, 0, *cause, where=layer_name(model, index))

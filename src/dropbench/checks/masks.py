@@ -11,7 +11,7 @@ from dropbench.reference.rounding import TINY
 from dropbench.spec import Array, Dropout, Model
 
 FALSE_ALARM = 1e-9  # of one check, so that a run of 100,000 checks stays under 1 in 10,000
-ENOUGH = 250_000  # draws that show a rate off by 0.01, at any rate, in all but 1 run in 3,000
+ENOUGH = 300_000  # draws that show a rate off by 0.01, at any rate, in 999 runs of 1,000 or more
 MOST_ROWS, MOST_UNITS = 128, 512  # of a mask, in the tests of independence
 AXES = {
     "step": "reuses a mask from one step to another",
@@ -59,7 +59,9 @@ class MaskAudit:
 
     def __init__(self, model: Model) -> None:
         self.model = model
-        self.rates = {i: each.rate for i, each in enumerate(model.layers) if isinstance(each, Dropout) and 0 < each.rate < 1}
+        self.rates = {
+            i: each.rate for i, each in enumerate(model.layers) if isinstance(each, Dropout) and 0 < each.rate < 1
+        }
         self.counts: dict[int, list[tuple[int, int]]] = {index: [] for index in self.rates}
         self.window: dict[int, list[Mask]] = defaultdict(list)
         self.tests = 0
@@ -92,7 +94,9 @@ class MaskAudit:
             return [Check(check=name, status="skipped", cause=cause) for name in ("mask_rate", "mask_freshness")]
         score, where, cause = self.worst
         fix = "draw a new, independent mask for every value at every step, and seed the generator once"
-        freshness = judged("mask_freshness", score, surprise_limit(self.tests), f"this adapter {cause}", fix, where=where)
+        freshness = judged(
+            "mask_freshness", score, surprise_limit(self.tests), f"this adapter {cause}", fix, where=where
+        )
         return [self.rate_check(), freshness]
 
     def rate_check(self) -> Check:
@@ -128,7 +132,9 @@ class MaskAudit:
                     yield surprise(lines.sum(1), seen.sum(1), share), where, "drops some rows or units more than others"
         for first, second in combinations(self.window, 2):
             where = f"{layer_name(self.model, first)} and {layer_name(self.model, second)}"
-            counts = [_overlap(one[0], *other) for one, other in zip(self.window[first], self.window[second], strict=False)]
+            counts = [
+                _overlap(one[0], *other) for one, other in zip(self.window[first], self.window[second], strict=False)
+            ]
             yield surprise(*np.sum(counts, axis=0), shares[second]), where, "gives two layers the same mask"
 
 
@@ -147,7 +153,10 @@ def _overlap(earlier: Array, dropped: Array, known: Array) -> Array:
     corner = tuple(map(slice, np.minimum(earlier.shape, known.shape)))
     return np.array(
         [
-            [np.count_nonzero(earlier.ravel()[:size] & later.ravel()[:size]), np.count_nonzero(earlier[corner] & later[corner])]
+            [
+                np.count_nonzero(earlier.ravel()[:size] & later.ravel()[:size]),
+                np.count_nonzero(earlier[corner] & later[corner]),
+            ]
             for later in (dropped, known)
         ]
     )

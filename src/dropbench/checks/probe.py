@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from dropbench.adapter import Adapter, Batch, each_step
+from dropbench.checks.diagnosis import NOT_FINITE, with_root_causes
 from dropbench.checks.inference import check_inference, check_same_outputs, sample_inputs
 from dropbench.checks.masks import ENOUGH, MaskAudit, read_masks, surprise, surprise_limit
 from dropbench.checks.shadow import Observed, copied, declared, judge_for, layer_outputs, observe
@@ -54,7 +55,9 @@ def verify(
     try:
         network = host.adapter(feed.model, feed.first_weights(), feed.mask_seed)
     except NotImplementedError as error:
-        skipped = Check(check="job", status="skipped", subject=subject, cause=f"the adapter does not support it: {error}")
+        skipped = Check(
+            check="job", status="skipped", subject=subject, cause=f"the adapter does not support it: {error}"
+        )
         return {"checks": [skipped.model_dump()]}
     watch = Watch(judge_for(host.adapter, feed.model))
     checks = [_check_first_weights(network, feed)]
@@ -95,7 +98,7 @@ def _all_checks(host: Host, network: Adapter, feed: Feed, watch: Watch) -> list[
     if fast_loop.status == "fail" and watch.masks.rates and not _masks_repeat(host, feed, first):
         cause = {"cause": "this adapter's seed does not fix its masks", "fix": "seed the generator that dropout uses"}
         seed, fast_loop = [judged("seed", 1, 0, **cause)], fast_loop.replace(**cause)  # type: ignore[arg-type]
-    return [*watch.checks(), *seed, *inference, fast_loop]
+    return with_root_causes([*watch.checks(), *seed, *inference, fast_loop])
 
 
 def _runs(host: Host, network: Adapter, feed: Feed) -> Iterator[tuple[Batch, bool]]:
@@ -156,8 +159,12 @@ def _check_shared_weights(host: Host, feed: Feed, first: list[Observed]) -> tupl
             found = [np.count_nonzero(each) for each in (earlier & dropped, earlier & known, dropped, known)]
             counts[index] = counts.get(index, 0) + np.array(found)
     scores = [float(surprise(both, seen, dropped / max(1, known))) for both, seen, dropped, known in counts.values()]
+    if not any(seen for _, seen, _, _ in counts.values()):
+        return same_outputs, Check(
+            check="seed", status="skipped", cause="no dropped value could be seen in the first steps"
+        )
     cause = "this adapter draws the same masks whatever the seed", "seed dropout's generator with the seed given"
-    return same_outputs, judged("seed", max(scores, default=np.nan), surprise_limit(len(scores)), *cause)
+    return same_outputs, judged("seed", max(scores), surprise_limit(len(scores)), *cause)
 
 
 def _masks_repeat(host: Host, feed: Feed, first: list[Observed]) -> bool:
@@ -181,11 +188,15 @@ def _check_fast_loop(host: Host, feed: Feed, snapshots: Snapshots) -> Check:
         held = copied(network.weights())
         for name, array in traced.items():
             apart, limit = float(np.linalg.norm(held[name] - array)), squared_limits.get(name, 0.0) ** 0.5 + TINY
+            if not np.isfinite(array).all():
+                return judged("fast_loop", np.nan, limit, *NOT_FINITE, step=steps)
             if not apart <= limit:
                 cause = _parting(feed, batches, steps, moved=any(count_different(held[n], before[n]) for n in held))
                 index, role = name.split(".")
                 where = f"{layer_name(feed.model, int(index))} {role}"
-                return judged("fast_loop", apart, limit, cause, "make train() take the steps of step()", step=steps, where=where)
+                return judged(
+                    "fast_loop", apart, limit, cause, "make train() take the steps of step()", step=steps, where=where
+                )
             worst = max(worst, (apart / limit, apart, limit))
         before = held
         if steps == max(snapshots):

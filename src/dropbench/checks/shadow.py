@@ -11,8 +11,8 @@ from dropbench.checks.verdicts import Comparison
 from dropbench.errors import JobError, UsageError
 from dropbench.reference.conventions import CONVENTIONS, DECLARABLE
 from dropbench.reference.network import Reference
-from dropbench.reference.rounding import Rounded
-from dropbench.spec import Array, Dropout, Model, Weights, is_trained
+from dropbench.reference.rounding import LIBRARY_FUNCTION, Rounded
+from dropbench.spec import Array, BatchNorm, Dropout, Model, Weights, is_trained
 
 
 class Observed(NamedTuple):
@@ -46,7 +46,9 @@ def copied(arrays: Weights) -> Weights:
 
 def layer_outputs(model: Model, outputs: list[Array]) -> list[Array]:
     if len(outputs) != len(model.layers):
-        raise JobError(f"the adapter gave {len(outputs)} layer outputs; give one for each of {len(model.layers)} layers")
+        raise JobError(
+            f"the adapter gave {len(outputs)} layer outputs; give one for each of {len(model.layers)} layers"
+        )
     return [np.array(output) for output in outputs]
 
 
@@ -83,7 +85,12 @@ def compare_passes(reference: Reference, step: Observed) -> Iterator[Comparison]
     for name, gradient in reference.gradients(backwards, delta).items():
         yield Comparison.of("gradients", name, step.trace.gradients.get(name), gradient)
     for name, statistic in reference.statistics(inputs, weights).items():
-        yield Comparison.of("running_statistics", name, step.after[name], statistic)
+        # MXNet recovers the variance from 1 / √(variance + ε), so it also rounds at the size of ε.
+        norm = reference.model.layers[int(name.partition(".")[0])]
+        slack = Rounded(
+            0, LIBRARY_FUNCTION * norm.epsilon if isinstance(norm, BatchNorm) and name.endswith("variance") else 0
+        )
+        yield Comparison.of("running_statistics", name, step.after[name], statistic + slack)
 
 
 def compare_update(reference: Reference, step: Observed, states: dict) -> tuple[list[Comparison], dict]:
@@ -93,7 +100,7 @@ def compare_update(reference: Reference, step: Observed, states: dict) -> tuple[
     for name, weight in weights.items():
         gradient = step.trace.gradients.get(name)
         gradients[name] = Rounded(gradient if np.shape(gradient) == weight.shape else weight.value * np.nan)
-    updated, states = reference.update(step.number, weights, gradients, states)
+    updated, states = reference.update(step.number, weights, gradients, states, step.batch.x.shape[-2])
     # Some optimizers reach the new weight in several writes, each of which rounds its last bit again.
     return [Comparison.of("updates", name, step.after[name], weight + 0.0) for name, weight in updated.items()], states
 

@@ -75,8 +75,9 @@ class Comparison:
         errors, limits = np.abs(got - expected.value), np.broadcast_to(expected.error + TINY, got.shape)
         worst = np.argmax(errors / limits)  # NaN counts as the largest
         error, limit = float(errors.flat[worst]), float(limits.flat[worst])
-        finite = np.isfinite(error) and np.isfinite(limits.max())
-        return cls(check, name, got, expected, error / limit if finite else np.inf, error, limit)
+        if not np.isfinite(error + limits.max()):
+            return cls(check, name, got, expected, np.inf, np.nan, limit)
+        return cls(check, name, got, expected, error / limit, error, limit)
 
     @property
     def layer(self) -> int | None:

@@ -74,9 +74,13 @@ class Watch:
         return checks + self.masks.checks()
 
     def _cause(self, step: Observed, failure: Comparison) -> tuple[str, str]:
-        if failure.check == "updates" and not any(count_different(step.after[n], step.before[n]) for n in step.trace.gradients):
+        if failure.check == "updates" and not any(
+            count_different(step.after[n], step.before[n]) for n in step.trace.gradients
+        ):
             short = step.batch.x.shape[-2] < self.reference.model.batch_size
-            return "this adapter " + ("drops a short last batch" if short else "skips the update"), "update at every step"
+            return "this adapter " + (
+                "drops a short last batch" if short else "skips the update"
+            ), "update at every step"
         # A fault may have been there all along, under the limit, or may have begun at the failing step.
         for onset in dict.fromkeys((self.window[0].number, step.number)):
             cause, fix = diagnose(self._case(step, failure, onset))

@@ -27,7 +27,9 @@ from dropbench.workers.pool import Pool
 
 FORMS = "give *-symbol.json (MXNet), a .keras or .h5 file (Keras), or file.py:name (PyTorch)"
 WEIGHTS_ALONE = {
-    **dict.fromkeys((".pt", ".pth", ".safetensors", ".ckpt", ".bin"), "give the class as file.py:name, and this file with --weights"),
+    **dict.fromkeys(
+        (".pt", ".pth", ".safetensors", ".ckpt", ".bin"), "give the class as file.py:name, and this file with --weights"
+    ),
     ".params": "give the *-symbol.json that was saved with it; from Gluon, write both with export()",
     ".weights.h5": "give the whole model as model.save('model.keras') writes it, or file.py:name with this file as --weights",
 }
@@ -48,7 +50,9 @@ class Bench(Pool):
     def __init__(self, frameworks: str | Sequence[str]) -> None:
         super().__init__()
         own = frameworks.split(",") if frameworks and isinstance(frameworks, str) else frameworks
-        self.frameworks: dict[str, Framework] = {each.target: each for each in (*parse_frameworks(DEFAULT_FRAMEWORKS), *parse_frameworks(own))}
+        self.frameworks: dict[str, Framework] = {
+            each.target: each for each in (*parse_frameworks(DEFAULT_FRAMEWORKS), *parse_frameworks(own))
+        }
 
     def start(self, name: str) -> dict[str, str]:
         try:
@@ -92,15 +96,25 @@ def port(
         files = {name: content.tobytes() for name, content in written.items()}
         command = ["port", _typed(model), "--to", to, *_flags(weights=[weights], data=[data])]
         with store.claimed(out, "port") as folder:
-            read = {Path(str(path).partition(".py:")[0] + ".py" * (".py:" in str(path))) for path in (source.model, source.weights) if isinstance(path, str)}
+            read = {
+                Path(str(path).partition(".py:")[0] + ".py" * (".py:" in str(path)))
+                for path in (source.model, source.weights)
+                if isinstance(path, str)
+            }
             if read & {(folder / name).resolve() for name in files}:
                 raise UsageError(f"the port would overwrite the model that it reads in {folder}; choose another --out")
             ported = Source(f"the {to} port", to, f"{(folder / 'model.py').resolve()}:load")
             manifest = _manifest("port", command, versions, [source, ported])
             store.begin(folder, manifest, overwrite, files)
             checks, notes = _compare(bench, [source, ported], [original, bench.side(ported)], own_rows)
-            defaults = _together(lambda name: bench.call(bench.frameworks[name], "probes:measure", {"name": name}), names)
-            notes = [f"Wrote {' and '.join(str(folder / name) for name in files)}.", *notes, *_other_defaults(names, defaults)]
+            defaults = _together(
+                lambda name: bench.call(bench.frameworks[name], "probes:measure", {"name": name}), names
+            )
+            notes = [
+                f"Wrote {' and '.join(str(folder / name) for name in files)}.",
+                *notes,
+                *_other_defaults(names, defaults),
+            ]
             return _finish(folder, manifest, checks, notes)
 
 
@@ -118,7 +132,9 @@ def compare(
     files = [weights] if isinstance(weights, str | Path) else list(weights)
     sources = [_source(model, own) for model, own in zip((a, b), _assigned(files, [a, b]), strict=True)]
     if sources[0].label == sources[1].label:
-        sources = [source._replace(label=f"{letter} ({source.label})") for letter, source in zip("AB", sources, strict=True)]
+        sources = [
+            source._replace(label=f"{letter} ({source.label})") for letter, source in zip("AB", sources, strict=True)
+        ]
     with Bench(frameworks) as bench:
         names = list(dict.fromkeys(source.framework for source in sources))
         versions = dict(zip(names, _together(bench.start, names), strict=True))
@@ -144,7 +160,13 @@ def _typed(model: Any) -> str:
 
 
 def _flags(**options: list[Any]) -> list[str]:
-    return [word for name, values in options.items() for value in values if value is not None for word in (f"--{name}", _typed(value))]
+    return [
+        word
+        for name, values in options.items()
+        for value in values
+        if value is not None
+        for word in (f"--{name}", _typed(value))
+    ]
 
 
 def _source(model: Any, weights: str | Path | None = None) -> Source:
@@ -165,7 +187,9 @@ def _source(model: Any, weights: str | Path | None = None) -> Source:
         raise UsageError(f"there is no model at {model}; {FORMS}")
     label, lowered = Path(model).name or str(model), path.name.lower()
     if lowered.endswith(".py"):
-        imported = re.findall(r"^\s*(?:import|from) (torch|keras|tensorflow|mxnet)", path.read_text(errors="replace"), re.M)
+        imported = re.findall(
+            r"^\s*(?:import|from) (torch|keras|tensorflow|mxnet)", path.read_text(errors="replace"), re.M
+        )
         framework = "torch" if "torch" in imported or not imported else imported[0].replace("tensorflow", "keras")
         return Source(label, framework, f"{path.resolve()}:{name}", weights)
     for ending, advice in WEIGHTS_ALONE.items():
@@ -181,7 +205,10 @@ def _assigned(files: list[Any], models: list[Any]) -> list[Any]:
         return files or [None, None]
     framework = "mxnet" if str(files[0]).endswith(".params") else "keras" if str(files[0]).endswith(".h5") else "torch"
     # A folder that `port` wrote loads its own weights.
-    takers = [_source(model).framework == framework and not (Path(_typed(model)).is_dir() or _typed(model).endswith(":load")) for model in models]
+    takers = [
+        _source(model).framework == framework and not (Path(_typed(model)).is_dir() or _typed(model).endswith(":load"))
+        for model in models
+    ]
     if len(files) > 2 or sum(takers) != 1:
         raise UsageError('--weights: give it twice, for each model in order ("" for a model that needs none)')
     return [files[0] if takes else None for takes in takers]
@@ -197,15 +224,22 @@ def _own_rows(data: Any, network: Portable) -> Array:
     except (TypeError, ValueError):
         raise UsageError(f"--data needs {width} numbers in each row, which the model takes") from None
     if not (finite := np.isfinite(rows).all(1)).all():
-        raise UsageError(f"--data: row {finite.argmin() + 1} has a missing or infinite value; give the inputs as the model gets them")
+        raise UsageError(
+            f"--data: row {finite.argmin() + 1} has a missing or infinite value; give the inputs as the model gets them"
+        )
     return rows
 
 
-def _compare(bench: Bench, sources: list[Source], sides: list[Side], own_rows: Array) -> tuple[list[list[Check]], list[str]]:
+def _compare(
+    bench: Bench, sources: list[Source], sides: list[Side], own_rows: Array
+) -> tuple[list[list[Check]], list[str]]:
     notes = [f"{side.label}: {note}." for side in sides for note in side.network.notes]
     if len({(side.network.model.inputs, side.network.model.widths[-1]) for side in sides}) > 1:
         cause = "the models differ in the number of inputs or outputs"
-        skipped = [Check(check=name, status="skipped", cause=cause) for name in ("same_predictions", "same_gradients", "inference_dropout")]
+        skipped = [
+            Check(check=name, status="skipped", cause=cause)
+            for name in ("same_predictions", "same_gradients", "inference_dropout")
+        ]
         return [[], check_structure(*sides) + skipped], notes
     x, delta = generated_inputs(sides[0].network)
     x = np.concatenate([x, own_rows])
@@ -217,13 +251,20 @@ def _compare(bench: Bench, sources: list[Source], sides: list[Side], own_rows: A
 
 def _other_defaults(names: list[str], measured: list[dict]) -> list[str]:
     old, new = measured[0]["defaults"], measured[-1]["defaults"]
-    differing = [setting for setting in old if setting in new and old[setting] != new[setting] and setting != "Weight layout"]
+    differing = [
+        setting for setting in old if setting in new and old[setting] != new[setting] and setting != "Weight layout"
+    ]
     lines = [f"- {setting}: {old[setting]} → {new[setting]}" for setting in differing]
     return [f"If you go on training, these defaults change ({names[0]} → {names[-1]}):", *lines] if lines else []
 
 
-def _manifest(kind: Any, command: list[str], versions: dict[str, dict[str, str]], sources: list[Source]) -> store.Manifest:
-    entries = [store.JobEntry(key=uuid4().hex, kind="verify", framework=source.framework, experiment=source.label) for source in sources]
+def _manifest(
+    kind: Any, command: list[str], versions: dict[str, dict[str, str]], sources: list[Source]
+) -> store.Manifest:
+    entries = [
+        store.JobEntry(key=uuid4().hex, kind="verify", framework=source.framework, experiment=source.label)
+        for source in sources
+    ]
     return store.Manifest(kind=kind, command=shlex.join(["dropbench", *command]), frameworks=versions, jobs=entries)
 
 

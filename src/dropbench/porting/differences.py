@@ -64,7 +64,10 @@ def _in_layers(a: Side, b: Side) -> Iterator[Difference]:
     ours, theirs = a.acting(), b.acting()
     kinds = ([part.layer.kind for part in parts] for parts in (ours, theirs))
     first, second = kinds
-    place = next((i for i, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1]), min(len(first), len(second)))
+    place = next(
+        (i for i, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1]),
+        min(len(first), len(second)),
+    )
     for one, other in zip(ours[:place], theirs, strict=False):
         for cause, fix in _in_layer(one, other, a.label, b.label):
             yield f"{one.name} / {other.name}", f"at layer {other.name!r}, {cause}", fix
@@ -72,14 +75,22 @@ def _in_layers(a: Side, b: Side) -> Iterator[Difference]:
         yield _other_layer(a, b, ours[place:], theirs[place:])
     if a.network.final != b.network.final:
         ends = [side.network.final or "raw scores" for side in (a, b)]
-        yield "output", f"{a.label} ends in {ends[0]} and {b.label} in {ends[1]}", "give both the same final softmax, or neither"
+        yield (
+            "output",
+            f"{a.label} ends in {ends[0]} and {b.label} in {ends[1]}",
+            "give both the same final softmax, or neither",
+        )
 
 
 def _other_layer(a: Side, b: Side, ours: list[Part], theirs: list[Part]) -> Difference:
     """`ours` and `theirs` begin with layers of different kinds."""
     first, second = ([part.layer.kind for part in parts] for parts in (ours, theirs))
     if len(first) > 1 and first[:2] == second[1::-1] and first[2:] == second[2:]:
-        return theirs[0].name, f"{b.label} has {second[0]} ({theirs[0].name!r}) before {second[1]}, and {a.label} after it", "swap the two layers"
+        return (
+            theirs[0].name,
+            f"{b.label} has {second[0]} ({theirs[0].name!r}) before {second[1]}, and {a.label} after it",
+            "swap the two layers",
+        )
 
     def likeness(skipped: tuple[int, int]) -> float:
         return SequenceMatcher(None, first[skipped[0] :], second[skipped[1] :], autojunk=False).ratio()
@@ -92,7 +103,11 @@ def _other_layer(a: Side, b: Side, ours: list[Part], theirs: list[Part]) -> Diff
         return f"{ours[0].name} / {theirs[0].name}", cause, f"use {first[0]}"
     has, lacks, part = (a, b, ours[0]) if skip == (1, 0) else (b, a, theirs[0])
     kind = part.layer.kind + " activation" * isinstance(part.layer, Activation)
-    return part.name, f"{lacks.label} is missing the {kind} that {has.label} has at layer {part.name!r}", "add it to the one, or remove it from the other"
+    return (
+        part.name,
+        f"{lacks.label} is missing the {kind} that {has.label} has at layer {part.name!r}",
+        "add it to the one, or remove it from the other",
+    )
 
 
 def _in_layer(one: Part, other: Part, a: str, b: str) -> Iterator[tuple[str, str]]:
@@ -101,7 +116,10 @@ def _in_layer(one: Part, other: Part, a: str, b: str) -> Iterator[tuple[str, str
         yield f"{a} has {next(shapes)}, and {b} {next(shapes)}", "give both the same width"
     for name in {"leaky_relu": ["slope"], "batch_norm": ["epsilon"]}.get(one.layer.kind, ()):
         if (ours := getattr(one.layer, name)) != (theirs := getattr(other.layer, name)):
-            yield f"the {name} is {ours:g} in {a} and {theirs:g} in {b}", f"set the {name}, as the frameworks' defaults differ"
+            yield (
+                f"the {name} is {ours:g} in {a} and {theirs:g} in {b}",
+                f"set the {name}, as the frameworks' defaults differ",
+            )
     for role in one.own | other.own:
         size = next(iter(one.own.values())).shape[-1]
         ours, theirs = (part.own.get(role, np.full(size, UNCHANGED.get(role, 0), np.float32)) for part in (one, other))
@@ -111,11 +129,17 @@ def _in_layer(one: Part, other: Part, a: str, b: str) -> Iterator[tuple[str, str
 
 def _in_weights(role: str, ours: Array, theirs: Array, one: Part, a: str, b: str) -> tuple[str, str]:
     if role == "weight" and _close(ours, theirs.T):
-        return "the square weight matrix is transposed", "Keras stores (inputs, units), and PyTorch and MXNet (units, inputs)"
+        return (
+            "the square weight matrix is transposed",
+            "Keras stores (inputs, units), and PyTorch and MXNet (units, inputs)",
+        )
     for label, array in ((b, theirs), (a, ours)):
         if role in UNCHANGED and (array == UNCHANGED[role]).all():
             if role in ("mean", "variance"):
-                return f"{label}'s running statistics were not carried over", "copy batch norm's running mean and variance"
+                return (
+                    f"{label}'s running statistics were not carried over",
+                    "copy batch norm's running mean and variance",
+                )
             hint = "; MXNet's fix_gamma ignores it" * (role == "scale")
             return f"{label} has no {role}, or it was not carried over", f"copy the {role}{hint}"
     if swapped := [name for name, array in one.own.items() if _close(array, theirs)]:
@@ -123,7 +147,10 @@ def _in_weights(role: str, ours: Array, theirs: Array, one: Part, a: str, b: str
     if role == "weight" and _close(ours.T.reshape(ours.shape), theirs):
         return "the weight matrix was reshaped where it needed transposing", "transpose it"
     if role == "weight" and _close(np.sort(ours, axis=0), np.sort(theirs, axis=0)):
-        return "the inputs are in another order, as when channels are flattened first on one side", "reorder the matrix's inputs"
+        return (
+            "the inputs are in another order, as when channels are flattened first on one side",
+            "reorder the matrix's inputs",
+        )
     if _close(ours.astype(np.float16), theirs.astype(np.float16)):
         return f"the {role} has been rounded", "copy it in float32"
     return f"the {role} differs, by up to {np.abs(ours - theirs).max():.3g}, in no way that is known", ""
@@ -137,16 +164,30 @@ def _in_training(a: Side, b: Side) -> Iterator[Difference]:
         name = (parts[1] or parts[0])[0].name
         if first == second:
             continue
-        rates = [" then ".join(f"{layer.rate:g}" for layer in each if isinstance(layer, Dropout)) for each in (first, second)]
+        rates = [
+            " then ".join(f"{layer.rate:g}" for layer in each if isinstance(layer, Dropout)) for each in (first, second)
+        ]
         if not all(rates):
             has, lacks = (a, b) if first else (b, a)
-            yield name, f"{lacks.label} is missing the dropout of rate {max(rates)} that {has.label} has at layer {name!r}", "add it"
+            yield (
+                name,
+                f"{lacks.label} is missing the dropout of rate {max(rates)} that {has.label} has at layer {name!r}",
+                "add it",
+            )
         elif rates[0] == rates[1]:
-            yield name, f"at layer {name!r}, the dropout masks are shared along different axes", "match noise_shape and axes"
+            yield (
+                name,
+                f"at layer {name!r}, the dropout masks are shared along different axes",
+                "match noise_shape and axes",
+            )
         else:
             reversed_ = "then" not in "".join(rates) and np.isclose(sum(map(float, rates)), 1)
             fix = "one is the keep probability; give the share to drop" if reversed_ else "use one rate"
-            yield name, f"at layer {name!r}, the dropout rate is {rates[0]} in {a.label} and {rates[1]} in {b.label}", fix
+            yield (
+                name,
+                f"at layer {name!r}, the dropout rate is {rates[0]} in {a.label} and {rates[1]} in {b.label}",
+                fix,
+            )
     norms = ([(part.name, part.layer) for part in side.parts() if isinstance(part.layer, BatchNorm)] for side in (a, b))
     for (_, one), (name, other) in zip(*norms, strict=True):
         if one.momentum != other.momentum:

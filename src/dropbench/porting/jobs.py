@@ -23,7 +23,9 @@ def _from_python(file: str, name: str) -> Any:
     try:
         module = run_file("user_model", file, Path(file).read_bytes())
     except (Exception, SystemExit) as error:
-        raise UsageError(f"running {file} raised {error!r}; keep training code under `if __name__ == '__main__':`") from None
+        raise UsageError(
+            f"running {file} raised {error!r}; keep training code under `if __name__ == '__main__':`"
+        ) from None
     if not hasattr(module, name):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
         raise UsageError(f"{file} has no {name!r}; it defines {', '.join(own) or 'no class or function'}")
@@ -42,7 +44,9 @@ def _open(framework: str, model: Any, weights: str | None) -> Original:
     try:
         built = [model() for _ in range(1 if weights else 2)]
     except Exception as error:
-        raise UsageError(f"calling it with no arguments raised {error!r}; name a function that builds the model") from None
+        raise UsageError(
+            f"calling it with no arguments raised {error!r}; name a function that builds the model"
+        ) from None
     if not isinstance(built[0], porter.MODELS):
         raise UsageError(f"it gives a {type(built[0]).__name__}, not a {framework} model")
     first, *again = (porter.wrap(each, weights and Path(weights)) for each in built)
@@ -56,7 +60,9 @@ def describe(host: Any, framework: str, model: Any, weights: str | None) -> dict
     return _open(framework, model, weights).describe().model_dump()
 
 
-def exercise(host: Any, framework: str, model: Any, weights: str | None, x: Array, gradient_weights: Array) -> dict[str, Array]:
+def exercise(
+    host: Any, framework: str, model: Any, weights: str | None, x: Array, gradient_weights: Array
+) -> dict[str, Array]:
     """Outputs for all of `x`; and for its first rows, outputs again, twice in training mode, and gradients."""
     original = _open(framework, model, weights)
     x = x.reshape(len(x), *original.describe().input_shape)
@@ -66,7 +72,9 @@ def exercise(host: Any, framework: str, model: Any, weights: str | None, x: Arra
         return np.array(original.outputs(rows.copy(), training)).reshape(len(rows), -1)
 
     return {
-        "outputs": np.concatenate([outputs(x[start : start + ROWS_AT_ONCE]) for start in range(0, len(x), ROWS_AT_ONCE)]),
+        "outputs": np.concatenate(
+            [outputs(x[start : start + ROWS_AT_ONCE]) for start in range(0, len(x), ROWS_AT_ONCE)]
+        ),
         "twice": np.stack([outputs(first) for _ in range(2)]),
         "gradients": original.input_gradient(first.copy(), gradient_weights).reshape(len(first), -1),
         "training": np.stack([outputs(first, training=True) for _ in range(3)]),

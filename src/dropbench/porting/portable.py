@@ -40,7 +40,9 @@ class Original(ABC):
 
 
 def refuse(name: str, what: str) -> NoReturn:
-    raise UsageError(f"layer {name!r} is not supported: {what}. Supported are {SUPPORTED}, with flatten and a final softmax")
+    raise UsageError(
+        f"layer {name!r} is not supported: {what}. Supported are {SUPPORTED}, with flatten and a final softmax"
+    )
 
 
 def setting(number: float | str) -> float:
@@ -69,7 +71,9 @@ class Chain:
                 if array.dtype != np.float32:
                     refuse(name, f"its weights are {array.dtype}, not float32")
                 if not np.isfinite(array).all():
-                    raise UsageError(f"layer {name!r} has NaN or infinite weights; use a checkpoint from before they diverged")
+                    raise UsageError(
+                        f"layer {name!r} has NaN or infinite weights; use a checkpoint from before they diverged"
+                    )
                 self.weights[f"{len(self.layers)}.{role}"] = np.array(array, order="C")
         self.layers.append(layer)
         self.names.append(name)
@@ -87,7 +91,11 @@ class Chain:
         for name, shape in model.shapes.items():
             if self.weights[name].shape != shape:
                 owner = self.names[int(name.partition(".")[0])]
-                raise UsageError(f"layer {owner!r} has weights of shape {self.weights[name].shape} where {shape} is due; are they this model's?")
+                raise UsageError(
+                    f"layer {owner!r} has weights of shape {self.weights[name].shape} where {shape} is due; are they this model's?"
+                )
         lists = {name: tuple(getattr(self, name)) for name in ("names", "stuck_on", "stuck_off", "notes")}
         shape = input_shape or (model.inputs,)
-        return Portable(model=model, weights=self.weights, input_shape=shape, flatten=self.flatten, final=self.final, **lists)  # type: ignore[arg-type]
+        return Portable(
+            model=model, weights=self.weights, input_shape=shape, flatten=self.flatten, final=self.final, **lists
+        )  # type: ignore[arg-type]

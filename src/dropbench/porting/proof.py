@@ -42,7 +42,9 @@ def _expected(network: Portable, x: Array, delta: Array | None = None) -> Expect
     if network.final:
         logarithms = log_softmax(value)
         probabilities = np.exp(logarithms)
-        value, gradient = (probabilities, gradient * probabilities) if network.final == "softmax" else (logarithms, gradient)
+        value, gradient = (
+            (probabilities, gradient * probabilities) if network.final == "softmax" else (logarithms, gradient)
+        )
         gradient = gradient - probabilities * gradient.sum(-1, keepdims=True)
     for backward in reversed(backwards if delta is not None else ()):
         gradient = backward(gradient)[0]()
@@ -52,16 +54,38 @@ def _expected(network: Portable, x: Array, delta: Array | None = None) -> Expect
 def _audit(side: Side, ran: dict[str, Array]) -> list[Check]:
     """Dropout must be off at inference and on in training, both by the reader's account and by what the model does."""
     network, random = side.network, count_different(*ran["twice"])
-    has_dropout = network.stuck_on or network.stuck_off or any(isinstance(layer, Dropout) and layer.rate for layer in network.model.layers)
-    on = f"{side.label}'s dropout stays on at inference", "make it follow the mode: training=self.training, no training=True, no mode='always'"
+    has_dropout = (
+        network.stuck_on
+        or network.stuck_off
+        or any(isinstance(layer, Dropout) and layer.rate for layer in network.model.layers)
+    )
+    on = (
+        f"{side.label}'s dropout stays on at inference",
+        "make it follow the mode: training=self.training, no training=True, no mode='always'",
+    )
     cause = on if has_dropout and np.isfinite(ran["twice"]).all() else (f"{side.label}'s outputs are random or NaN", "")
     checks = [judged("inference_repeat", random, 0, *cause)]
     if has_dropout:
-        checks.append(judged("inference_dropout", len(network.stuck_on) or random, 0, *cause, where=", ".join(network.stuck_on)))
+        checks.append(
+            judged("inference_dropout", len(network.stuck_on) or random, 0, *cause, where=", ".join(network.stuck_on))
+        )
         by_chance = all(layer.rate < 1 for layer in network.model.layers if isinstance(layer, Dropout))
         constant = by_chance and not any(count_different(ran["training"][0], other) for other in ran["training"][1:])
         off = f"{side.label}'s dropout never comes on in training", "pass the training mode on to it"
-        checks.append(judged("training_dropout", len(network.stuck_off) or int(constant), 0, *off, where=", ".join(network.stuck_off)))
+        if constant and not network.stuck_off and not np.ptp(ran["outputs"], axis=0).any():
+            checks.append(
+                Check(check="training_dropout", status="skipped", cause="the outputs are the same for every input")
+            )
+        else:
+            checks.append(
+                judged(
+                    "training_dropout",
+                    len(network.stuck_off) or int(constant),
+                    0,
+                    *off,
+                    where=", ".join(network.stuck_off),
+                )
+            )
     return checks
 
 
@@ -71,32 +95,55 @@ def _agreement(check: str, one: Array, other: Array, limit: Array, cause: tuple[
     return judged(check, found.error, found.limit, *cause, relative=None if relative is None else float(relative))
 
 
-def prove(sides: list[Side], ran: list[dict[str, Array]], x: Array, delta: Array) -> tuple[list[list[Check]], list[str]]:
+def prove(
+    sides: list[Side], ran: list[dict[str, Array]], x: Array, delta: Array
+) -> tuple[list[list[Check]], list[str]]:
     """The checks of each model, with those of the pair under the second, and notes on what was compared."""
     checks = [_audit(side, own) for side, own in zip(sides, ran, strict=True)]
     structure = check_structure(*sides)
     checks[1][:0] = structure
     if any(check.status == "fail" and check.check.startswith("inference") for own in checks for check in own):
         cause = "a model's outputs are random, so they cannot be compared"
-        checks[1] += [Check(check=name, status="skipped", cause=cause) for name in ("same_predictions", "same_gradients")]
+        checks[1] += [
+            Check(check=name, status="skipped", cause=cause) for name in ("same_predictions", "same_gradients")
+        ]
         return checks, []
     limits, firsts = [], []
     for side, own, found in zip(sides, ran, checks, strict=True):
-        parts = [_expected(side.network, x[start : start + ROWS_AT_ONCE]).outputs for start in range(0, len(x), ROWS_AT_ONCE)]
+        parts = [
+            _expected(side.network, x[start : start + ROWS_AT_ONCE]).outputs for start in range(0, len(x), ROWS_AT_ONCE)
+        ]
         limits.append(np.concatenate([part.error for part in parts]))
         misread = f"{side.label} computes something other than the layers that were read from it", ""
-        found.append(_agreement("same_outputs", np.concatenate([part.value for part in parts]), own["outputs"], limits[-1], misread))
+        found.append(
+            _agreement(
+                "same_outputs", np.concatenate([part.value for part in parts]), own["outputs"], limits[-1], misread
+            )
+        )
         firsts.append(_expected(side.network, x[: len(delta)], delta))
-    cause = (structure[0].cause, structure[0].fix) if structure[0].cause else ("the layers look alike, and yet the results differ", "")
+    cause = (
+        (structure[0].cause, structure[0].fix)
+        if structure[0].cause
+        else ("the layers look alike, and yet the results differ", "")
+    )
     outputs = [own["outputs"] for own in ran]
     checks[1].append(_agreement("same_predictions", outputs[0], outputs[1], limits[0] + limits[1], cause))
     if (smooth := firsts[0].smooth & firsts[1].smooth).any():
         limit = (firsts[0].gradients.error + firsts[1].gradients.error)[smooth]
-        checks[1].append(_agreement("same_gradients", ran[0]["gradients"][smooth], ran[1]["gradients"][smooth], limit, cause))
+        checks[1].append(
+            _agreement("same_gradients", ran[0]["gradients"][smooth], ran[1]["gradients"][smooth], limit, cause)
+        )
     else:
-        checks[1].append(Check(check="same_gradients", status="skipped", cause="every row has a ReLU within rounding of its kink"))
-    notes = [f"Outputs were compared on {len(delta)} generated rows, and gradients on the {smooth.sum()} of them that are clear of every kink."]
+        checks[1].append(
+            Check(check="same_gradients", status="skipped", cause="every row has a ReLU within rounding of its kink")
+        )
+    notes = [
+        f"Outputs were compared on {len(delta)} generated rows, and gradients on the {smooth.sum()} of them that are clear of every kink."
+    ]
     if own_rows := len(x) - len(delta):
         same = np.count_nonzero(np.equal(*(each[len(delta) :].argmax(1) for each in outputs)))
-        notes.append(f"Outputs were also compared on your {own_rows:,} rows." + f" The predicted class is the same on {same:,}." * (outputs[0].shape[1] > 1))
+        notes.append(
+            f"Outputs were also compared on your {own_rows:,} rows."
+            + f" The predicted class is the same on {same:,}." * (outputs[0].shape[1] > 1)
+        )
     return checks, notes

@@ -67,7 +67,8 @@ def _unbiased_variance(momentum: Values, x: Values, own: layers.Roles) -> layers
 
 def _scale_ignored(layer: BatchNorm, x: Values, own: layers.Roles, training: bool) -> tuple[Values, layers.Backward]:
     output, backward = layers.batch_norm(layer, x, {role: own[role] for role in own if role != "scale"}, training)
-    return output, lambda delta: (backward(delta)[0], backward(delta)[1] | {"scale": Rounded(0 * own["scale"])})
+    untrained = {"scale": Rounded(np.zeros(own["scale"].shape))} if "scale" in own else {}
+    return output, lambda delta: (backward(delta)[0], backward(delta)[1] | untrained)
 
 
 def _transposed(x: Values, own: layers.Roles) -> tuple[Values, layers.Backward]:
@@ -137,7 +138,9 @@ def _max_norm_epsilon(weight: Values, limit: float) -> Values:
 
 
 def _scheduled(shift: int) -> dict[str, Formula]:
-    return {"learning_rate": lambda model, index, number: optimizers.learning_rate(model, max(0, index + shift), number)}
+    return {
+        "learning_rate": lambda model, index, number: optimizers.learning_rate(model, max(0, index + shift), number)
+    }
 
 
 CONVENTIONS = {
@@ -239,6 +242,18 @@ CONVENTIONS = {
         "divide in the loss or in the optimizer's step, not both",
         _has("dense"),
         _shares(lambda _, batch: batch.share.astype(float) ** 2),
+    ),
+    "optimizer_divides": Convention(
+        "divides the gradient by the batch size again in the optimizer, as Gluon's step(n) does",
+        "divide in the loss or in the optimizer's step, not both",
+        _has("dense"),
+        {"rescale": lambda gradient, rows: gradient / rows},
+    ),
+    "optimizer_sums": Convention(
+        "updates with the sum of the rows' gradients, not their mean",
+        "divide by the batch size",
+        _has("dense"),
+        {"rescale": lambda gradient, rows: gradient * rows},
     ),
     "halved_loss": Convention(
         "halves the loss, as Gluon's L2Loss does",

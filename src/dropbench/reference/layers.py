@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dropbench.reference.rounding import Values
+from dropbench.reference.rounding import Values, sum_onto
 from dropbench.spec import Activation, Array, BatchNorm, Dropout
 
 Roles = dict[str, Values]  # one layer's weights, or their gradients
@@ -23,7 +23,7 @@ def dense(x: Values, own: Roles) -> tuple[Values, Backward]:
         return lambda: delta @ own["weight"].swapaxes(-1, -2), gradients
 
     product = x @ own["weight"]
-    return product + per_row(own["bias"]) if "bias" in own else product, backward
+    return sum_onto(per_row(own["bias"]), product, x.shape[-1]) if "bias" in own else product, backward
 
 
 def elementwise(output: Values, slope: Callable[[], Values]) -> tuple[Values, Backward]:
@@ -81,7 +81,9 @@ def batch_norm(layer: BatchNorm, x: Values, own: Roles, training: bool) -> tuple
     def backward(delta: Values) -> tuple[Callable[[], Values], Roles]:
         sums = {"scale": (delta * normal).sum(-2), "shift": delta.sum(-2)}
         through_statistics = (per_row(sums["shift"]) + normal * per_row(sums["scale"])) / x.shape[-2] if training else 0
-        return lambda: (delta - through_statistics) * inverse * scale, {role: sums[role] for role in sums if role in own}
+        return lambda: (delta - through_statistics) * inverse * scale, {
+            role: sums[role] for role in sums if role in own
+        }
 
     return normal * scale + (per_row(own["shift"]) if "shift" in own else 0.0), backward
 

@@ -26,6 +26,7 @@ class Reference:
     running_statistics: Formula = layers.running_statistics
     loss: Formula = losses.loss
     learning_rate: Formula = optimizers.learning_rate
+    rescale: Formula = lambda gradient, rows: gradient
     decays: Formula = is_matrix
     sgd: Formula = optimizers.sgd
     adam: Formula = optimizers.adam
@@ -75,13 +76,15 @@ class Reference:
             ).items()
         }
 
-    def update(self, index: int, weights: Roles, gradients: Roles, states: dict[str, State]) -> tuple[Roles, dict]:
+    def update(
+        self, index: int, weights: Roles, gradients: Roles, states: dict[str, State], rows: int
+    ) -> tuple[Roles, dict]:
         """The trained weights and the optimizer's states after update number `index`."""
         optimizer = self.model.optimizer
         step = Step(self.model, index, self.learning_rate(self.model, index, self.number), self.number)
         updated, new_states = {}, {}
         for name, gradient in gradients.items():
-            weight = weights[name]
+            weight, gradient = weights[name], self.rescale(gradient, rows)
             if optimizer.l2 and self.decays(name):
                 gradient = gradient + optimizer.l2 * weight
             if optimizer.weight_decay and self.decays(name):

@@ -13,11 +13,16 @@ TINY = 100 * float(np.finfo(np.float32).tiny)  # frameworks may flush the smalle
 LIBRARY_FUNCTION = 4 * EPSILON  # relative: vectorized exp, log and pow are good to a few units in the last place
 BOUNDED_FUNCTION = 8 * EPSILON  # absolute: tanh, sigmoid and erf are fitted curves, good to a few units at 1
 LOGARITHM = 64 * EPSILON  # absolute: oneDNN's log, behind MXNet's log_softmax, is off by up to 36 ε on exact inputs
+BLOCK = 512
 
 
 def summing(terms: int) -> float:
-    """The error of a sum, relative to the sum of its absolute terms. Independent roundings grow as a square root."""
-    return (4 + terms**0.5) * EPSILON
+    """The error of a sum, relative to the sum of its absolute terms.
+
+    Up to BLOCK terms it is the worst case, which equal terms come close to. Kernels split longer sums into blocks,
+    whose errors add in quadrature.
+    """
+    return (4 + min(terms, (BLOCK * terms) ** 0.5) / 2) * EPSILON
 
 
 class Rounded(NDArrayOperatorsMixin):
@@ -65,12 +70,24 @@ def value_of(values: Values) -> Any:
     return values.value if isinstance(values, Rounded) else values
 
 
+def sum_onto(start: Values, total: Values, terms: int) -> Values:
+    """start + total, for a kernel that may add the total's terms onto `start` one by one."""
+    return total + (
+        Rounded(value_of(start), summing(terms) * np.abs(value_of(start))) if isinstance(total, Rounded) else start
+    )
+
+
 def _exact(operand: Rounded) -> bool:
     return np.ndim(operand.error) == 0 and operand.error == 0
 
 
 def _passed_on(operand: Rounded, slope: Any) -> Any:
     return 0.0 if _exact(operand) else operand.error * np.abs(slope)
+
+
+def _both(a: Rounded, b: Rounded) -> Any:
+    """The product of two errors. It is all there is when both values cancel to zero."""
+    return a.error * b.error if np.ndim(a.error) and np.ndim(b.error) else 0.0
 
 
 def _rounded(value: Any, *inherited: Any) -> Any:
@@ -97,7 +114,7 @@ def _power(value: Any, base: Rounded, exponent: Rounded) -> Any:
 _ERRORS: dict[str, Callable[..., Any]] = {
     "add": lambda value, a, b: _rounded(value, a.error, b.error),
     "subtract": lambda value, a, b: _rounded(value, a.error, b.error),
-    "multiply": lambda value, a, b: _rounded(value, _passed_on(a, b.value), _passed_on(b, a.value)),
+    "multiply": lambda value, a, b: _rounded(value, _passed_on(a, b.value), _passed_on(b, a.value), _both(a, b)),
     "divide": lambda value, a, b: _rounded(value, (a.error + _passed_on(b, value)) / np.abs(b.value)),
     "square": lambda value, a: _rounded(value, a.error * (2 * np.abs(a.value) + a.error)),
     "sqrt": lambda value, a: _rounded(value, a.error / (np.maximum(value, np.sqrt(a.error)) + TINY)),

@@ -60,7 +60,11 @@ def seconds(value: float) -> str:
 
 
 def figures(check: Any) -> str:
-    return "" if pd.isna(check.measured) or pd.isna(check.limit) else f"{check.measured:.3g} against a limit of {check.limit:.3g}"
+    return (
+        ""
+        if pd.isna(check.measured) or pd.isna(check.limit)
+        else f"{check.measured:.3g} against a limit of {check.limit:.3g}"
+    )
 
 
 def failures(results: Results) -> list[Failure]:
@@ -92,7 +96,11 @@ def answers(results: Results) -> list[Answer]:
     checked = [_agreement(results), _inference(results)]
     if kind == "verify":
         return checked
-    return [_effects(results), *checked, _speed(results)] if is_sweep(results) else [*checked, _effects(results), _speed(results)]
+    return (
+        [_effects(results), *checked, _speed(results)]
+        if is_sweep(results)
+        else [*checked, _effects(results), _speed(results)]
+    )
 
 
 def _same_network(results: Results) -> Answer:
@@ -103,9 +111,16 @@ def _same_network(results: Results) -> Answer:
     if (checks.check == "job").any():
         return Answer(question, "bad", "Unknown: the proof did not run to its end.", [])
     if (same.status == "skipped").any():
-        return Answer(question, "open" if results.ok else "bad", "The layers and weights are, but that is not proven.", [sentence(same.cause[same.status == "skipped"].iloc[0])])
+        return Answer(
+            question,
+            "open" if results.ok else "bad",
+            "The layers and weights are, but that is not proven.",
+            [sentence(same.cause[same.status == "skipped"].iloc[0])],
+        )
     outputs = next(same[same.check == "same_predictions"].itertuples())
-    details = [f"Outputs and gradients agree to float32 rounding. The outputs differ by {outputs.relative:.1e} of their size."]
+    details = [
+        f"Outputs and gradients agree to float32 rounding. The outputs differ by {outputs.relative:.1e} of their size."
+    ]
     if not results.ok:
         return Answer(question, "bad", "At inference, yes. In training, no.", details)
     return Answer(question, "good", "Yes.", details)
@@ -118,7 +133,9 @@ def _agreement(results: Results) -> Answer:
     for (framework, cause), _ in checks[checks.status == "convention"].groupby(["framework", "cause"]):
         details.append(f"By a declared convention, {framework} {cause.removeprefix('this adapter ')}.")
     if len(skipped):
-        details.append(f"Skipped: {counted(len(skipped), 'check')} of {listed(skipped.framework)} in {listed(skipped.experiment)}.")
+        details.append(
+            f"Skipped: {counted(len(skipped), 'check')} of {listed(skipped.framework)} in {listed(skipped.experiment)}."
+        )
     verdicts = results.equivalence.verdict.value_counts()
     if len(verdicts):
         tally = listed(f"{verdict} in {count}" for verdict, count in verdicts.items())
@@ -131,8 +148,12 @@ def _agreement(results: Results) -> Answer:
     names, held = listed(manifest.frameworks), int(checks.status.isin(["pass", "convention"]).sum())
     verb = "matches" if len(manifest.frameworks) == 1 else "match"
     details.insert(0, f"{counted(held, 'check')} hold, to float32 rounding.")
-    plain = held == len(checks) and not manifest.missing and (checks.status == "pass").all() and "different" not in verdicts
-    headline = f"{'Yes' if plain else 'Yes, with the limits below'}: {names} {verb} the reference at every step checked."
+    plain = (
+        held == len(checks) and not manifest.missing and (checks.status == "pass").all() and "different" not in verdicts
+    )
+    headline = (
+        f"{'Yes' if plain else 'Yes, with the limits below'}: {names} {verb} the reference at every step checked."
+    )
     return Answer(question, "good" if plain else "open", headline, details)
 
 
@@ -173,7 +194,9 @@ def _effects(results: Results) -> Answer:
 
 def _comparisons(results: Results, effects: pd.DataFrame) -> Answer:
     question = "Does dropout help?"
-    rates = {key: [layer for layer in model.layers if layer.kind == "dropout"] for key, model in results.networks.items()}
+    rates = {
+        key: [layer for layer in model.layers if layer.kind == "dropout"] for key, model in results.networks.items()
+    }
     if any(rates[row.experiment, row.variant] == rates[row.experiment, row.control] for row in effects.itertuples()):
         question = "Which changes help?"
     parts, details = [], []
@@ -181,12 +204,23 @@ def _comparisons(results: Results, effects: pd.DataFrame) -> Answer:
         if len(rows := effects[effects.verdict == verdict]):
             parts.append(f"{verdict} in {listed(rows.experiment + ' (' + rows.variant + ')')}")
     for row in effects.itertuples():
-        against = "" if row.control == next(iter(results.manifest.experiments[row.experiment].variants)) else f" against {row.control}"
+        against = (
+            ""
+            if row.control == next(iter(results.manifest.experiments[row.experiment].variants))
+            else f" against {row.control}"
+        )
         note = ", one seed" if "not other seeds" in row.covers else ""
-        details.append(f"{row.experiment}, {row.variant}{against}: {_effect(row, results.manifest.data[row.experiment].metric)}{note}.")
+        details.append(
+            f"{row.experiment}, {row.variant}{against}: {_effect(row, results.manifest.data[row.experiment].metric)}{note}."
+        )
     rest = "; elsewhere no effect can be told from chance" * (effects.verdict == "not distinguishable").any()
     subject = "It" if question.startswith("Does") else "A change"
-    return Answer(question, "plain", f"{subject} {listed(parts)}{rest}." if parts else "No effect can be told from chance.", details)
+    return Answer(
+        question,
+        "plain",
+        f"{subject} {listed(parts)}{rest}." if parts else "No effect can be told from chance.",
+        details,
+    )
 
 
 def _choice(results: Results, effects: pd.DataFrame) -> Answer:
@@ -201,7 +235,11 @@ def _choice(results: Results, effects: pd.DataFrame) -> Answer:
     if len(helping):
         headline = f"Yes: {prefix}{best.variant} is best, and gains {_effect(best, metric)} over {control}."
     else:
-        headline = f"No {noun} is distinguishably better than {control}." if hurting else f"No {noun} is distinguishable from {control}."
+        headline = (
+            f"No {noun} is distinguishably better than {control}."
+            if hurting
+            else f"No {noun} is distinguishable from {control}."
+        )
         details.insert(0, f"The nearest is {prefix}{best.variant}, at {_effect(best, metric)}.")
     if scores := results.paired(name, variants):
         trivial = results.models.baseline_score.mean()
@@ -254,9 +292,27 @@ def summary_table(results: Results) -> list[list[str]]:
         rows = [[*key, *(results.parity.get((*key, name), "skipped") for name in frameworks)] for key in variants]
         return [["experiment", "variant", *frameworks], *rows]
     metrics = {name: data.metric for name, data in results.manifest.data.items()}
-    rows = [["experiment", "variant", "framework", " / ".join(dict.fromkeys(map(METRICS.__getitem__, metrics.values()))), "time/model", "parity"]]
+    rows = [
+        [
+            "experiment",
+            "variant",
+            "framework",
+            " / ".join(dict.fromkeys(map(METRICS.__getitem__, metrics.values()))),
+            "time/model",
+            "parity",
+        ]
+    ]
     for row in results.summary.itertuples():
         metric = metrics[row.experiment]
         spread = "" if pd.isna(row.test_sd) else " ± " + points(row.test_sd, metric)[1:]
-        rows.append([row.experiment, row.variant, row.framework, score(row.test_score, metric, 2) + spread, seconds(row.train_seconds), row.parity])
+        rows.append(
+            [
+                row.experiment,
+                row.variant,
+                row.framework,
+                score(row.test_score, metric, 2) + spread,
+                seconds(row.train_seconds),
+                row.parity,
+            ]
+        )
     return rows

@@ -27,7 +27,9 @@ def colours(frameworks: Any) -> dict[str, str]:
 
 
 def chart(table: pd.DataFrame, *layers: Chart, height: int = 190, **shared: Any) -> Chart:
-    values = json.loads(table.to_json(orient="records", double_precision=15), parse_float=lambda text: float(f"{float(text):.5g}"))
+    values = json.loads(
+        table.to_json(orient="records", double_precision=15), parse_float=lambda text: float(f"{float(text):.5g}")
+    )
     return {"data": {"values": values}, "height": height, "encoding": shared, "layer": list(layers)}
 
 
@@ -36,7 +38,12 @@ def mark(kind: str, style: dict | None = None, **encoding: Any) -> Chart:
 
 
 def number(field: str, title: str | None = None, **scale: Any) -> Chart:
-    return {"field": field, "type": "quantitative", "title": title, "scale": scale if scale.get("type") else {"zero": False} | scale}
+    return {
+        "field": field,
+        "type": "quantitative",
+        "title": title,
+        "scale": scale if scale.get("type") else {"zero": False} | scale,
+    }
 
 
 def label(field: str, **more: Any) -> Chart:
@@ -50,7 +57,11 @@ def by_framework(frameworks: Any, pooled: bool = False) -> Chart:
 
 def rule(axis: str, value: float) -> Chart:
     """A dashed line right across."""
-    return {"data": {"values": [{}]}, "mark": {"type": "rule", "color": INK, "strokeDash": [4, 3]}, "encoding": {axis: {"datum": value}}}
+    return {
+        "data": {"values": [{}]},
+        "mark": {"type": "rule", "color": INK, "strokeDash": [4, 3]},
+        "encoding": {axis: {"datum": value}},
+    }
 
 
 def _thinned(table: pd.DataFrame) -> pd.DataFrame:
@@ -80,13 +91,19 @@ class Charts:
         table = rows[["variant", "framework", "models"]].assign(score=mean, low=mean - spread, high=mean + spread)
         published = [
             {"variant": name, "framework": "published", "score": 100 * each.published}
-            | {"low": 100 * (each.published - (each.published_sd or 0)), "high": 100 * (each.published + (each.published_sd or 0))}
+            | {
+                "low": 100 * (each.published - (each.published_sd or 0)),
+                "high": 100 * (each.published + (each.published_sd or 0)),
+            }
             for name, each in self.experiment.variants.items()
             if each.published is not None
         ]
         table = pd.concat([table, pd.DataFrame(published)]) if published else table
         colour = by_framework(self.frameworks)
-        colour["scale"] = {"domain": [*colour["scale"]["domain"], "published"], "range": [*colour["scale"]["range"], INK]}
+        colour["scale"] = {
+            "domain": [*colour["scale"]["domain"], "published"],
+            "range": [*colour["scale"]["range"], INK],
+        }
         return self._intervals(table, "score", f"test {self.metric}{self.unit}", colour, "published")
 
     def effects(self) -> Chart | None:
@@ -120,16 +137,29 @@ class Charts:
         drawn = self._lines(table, measure, color=self.colour, strokeDash=dash)
         # One scale for all variants, so that their charts can be compared.
         every = _thinned(self.own(self.results.curves))[[f"train_{measure}", f"test_{measure}"]].to_numpy()
-        drawn["encoding"]["y"]["scale"] |= {"domain": [float(factor * every.min()), float(factor * every.max())], "nice": True}
+        drawn["encoding"]["y"]["scale"] |= {
+            "domain": [float(factor * every.min()), float(factor * every.max())],
+            "nice": True,
+        }
         return drawn
 
     def curves_by_variant(self) -> Chart | None:
         measure, rows = "accuracy" if self.data.classes else "loss", self.own(self.results.curves)
         if rows.empty:
             return None
-        table = _thinned(rows).groupby(["variant", "epoch"], sort=False)[f"test_{measure}"].mean().rename(measure).reset_index()
+        table = (
+            _thinned(rows)
+            .groupby(["variant", "epoch"], sort=False)[f"test_{measure}"]
+            .mean()
+            .rename(measure)
+            .reset_index()
+        )
         table[measure] *= 100 if measure == "accuracy" else 1
-        colour = label("variant", scale={"scheme": {"name": "plasma", "extent": [0.15, 0.9]}}, legend={"orient": "bottom", "columns": 4})
+        colour = label(
+            "variant",
+            scale={"scheme": {"name": "plasma", "extent": [0.15, 0.9]}},
+            legend={"orient": "bottom", "columns": 4},
+        )
         return self._lines(table, measure, color=colour | {"type": "ordinal"})
 
     def boundary(self, variant: str) -> Chart | None:
@@ -150,11 +180,16 @@ class Charts:
             scores = np.stack([Reference(model).forward(line, weights)[-1] for line in x])
             said = scores.argmax(-1) if scores.shape[-1] > 1 else scores[..., 0] > 0
             turns = (said[:-1, :-1] != said[1:, :-1]) | (said[:-1, :-1] != said[:-1, 1:])
-            edges.append(pd.DataFrame((grid[:-1, :-1] + grid[1:, 1:])[turns] / 2, columns=["x1", "x2"]).assign(framework=key[2]))
+            edges.append(
+                pd.DataFrame((grid[:-1, :-1] + grid[1:, 1:])[turns] / 2, columns=["x1", "x2"]).assign(framework=key[2])
+            )
         rows = pd.DataFrame(data["x"], columns=["x1", "x2"]).assign(label=np.array(self.data.classes)[data["y"]])
         rows["rows"] = np.where(rows.index.isin(stored["tested"][place]), "test", "training")
         rows = rows.iloc[:: 1 + len(rows) // 400]
-        axes = {axis: number(f"x{n + 1}", f"feature {n + 1}", domain=[float(low[n]), float(high[n])], nice=False) for n, axis in enumerate("xy")}
+        axes = {
+            axis: number(f"x{n + 1}", f"feature {n + 1}", domain=[float(low[n]), float(high[n])], nice=False)
+            for n, axis in enumerate("xy")
+        }
         legend = {"orient": "bottom", "symbolStrokeColor": INK, "symbolFillColor": "transparent"}
         faint = label("rows", type="ordinal", sort="descending", scale={"range": [1, 0.35]}, legend=legend)
         points = mark("point", {"color": INK, "size": 36}, shape=label("label", legend=legend), opacity=faint)
@@ -164,7 +199,9 @@ class Charts:
     def shadow(self) -> Chart | None:
         """At each step, the worst error over its limit, of any quantity in any variant."""
         steps = [
-            pd.DataFrame({"framework": job.framework, "ratio": stored["ratios"].max(1)}).rename_axis("step").reset_index()
+            pd.DataFrame({"framework": job.framework, "ratio": stored["ratios"].max(1)})
+            .rename_axis("step")
+            .reset_index()
             for job, stored in self.results.stored("verify", "ratios")
             if job.experiment == self.name and len(stored.get("ratios", ()))
         ]
@@ -172,10 +209,23 @@ class Charts:
             return None
         table = pd.concat(steps)
         width = 1 + table.step.max() // POINTS
-        table = table.assign(step=table.step // width * width + 1).groupby(["framework", "step"], sort=False).max().reset_index()
+        table = (
+            table.assign(step=table.step // width * width + 1)
+            .groupby(["framework", "step"], sort=False)
+            .max()
+            .reset_index()
+        )
         table["ratio"] = table.ratio.clip(*RATIO_RANGE)
-        y = number("ratio", "error / limit", type="log", domain=[min(0.1, table.ratio.min()), max(2.0, table.ratio.max())])
-        line = mark("line", {"point": {"size": 12}}, x=number("step", "step"), y=y | {"axis": {"values": [0.001, 0.01, 0.1, 1, 10, 1e2, 1e4, 1e6], "format": "~g"}}, color=self.colour)
+        y = number(
+            "ratio", "error / limit", type="log", domain=[min(0.1, table.ratio.min()), max(2.0, table.ratio.max())]
+        )
+        line = mark(
+            "line",
+            {"point": {"size": 12}},
+            x=number("step", "step"),
+            y=y | {"axis": {"values": [0.001, 0.01, 0.1, 1, 10, 1e2, 1e4, 1e6], "format": "~g"}},
+            color=self.colour,
+        )
         return chart(table, line, rule("y", 1), height=150)
 
     def times(self) -> Chart | None:
@@ -183,13 +233,23 @@ class Charts:
         if rows.empty or (model := self.results.networks.get((self.name, variant := rows.variant.iloc[0]))) is None:
             return None
         steps = model.steps_per_epoch * self.experiment.recipe(variant).training.epochs
-        phases = {"import": rows.import_seconds, "build and compile": rows.build_seconds, "steady training": steps * rows.step_seconds}
-        table = rows[["framework", "parity"]].assign(**phases).melt(["framework", "parity"], var_name="phase", value_name="seconds")
+        phases = {
+            "import": rows.import_seconds,
+            "build and compile": rows.build_seconds,
+            "steady training": steps * rows.step_seconds,
+        }
+        table = (
+            rows[["framework", "parity"]]
+            .assign(**phases)
+            .melt(["framework", "parity"], var_name="phase", value_name="seconds")
+        )
         legend = {"orient": "bottom", "symbolFillColor": INK, "columnPadding": 6}
         shade = label("phase", type="ordinal", sort=list(phases), scale={"range": [0.25, 0.55, 1]}, legend=legend)
         x = number("seconds", "seconds for one model", zero=True) | {"stack": True}
         table["order"] = table.phase.map(list(phases).index)
-        bars = mark("bar", {"opacity": 1}, x=x, y=label("framework"), color=self.colour, opacity=shade, order={"field": "order"})
+        bars = mark(
+            "bar", {"opacity": 1}, x=x, y=label("framework"), color=self.colour, opacity=shade, order={"field": "order"}
+        )
         return chart(table, bars, height=28 * len(rows))
 
     def _intervals(self, table: pd.DataFrame, field: str, title: str, colour: Chart, special: str) -> Chart:
@@ -204,4 +264,11 @@ class Charts:
         y = number(measure, "accuracy, %" if measure == "accuracy" else "loss")
         style = {"strokeWidth": 1.5, "point": table.epoch.nunique() < 4}
         colour = {"color": encoding["color"]}
-        return chart(table, mark("line", style, **encoding), mark("circle", {"opacity": 0, "size": 90}, **colour), height=160, x=x, y=y)
+        return chart(
+            table,
+            mark("line", style, **encoding),
+            mark("circle", {"opacity": 0, "size": 90}, **colour),
+            height=160,
+            x=x,
+            y=y,
+        )

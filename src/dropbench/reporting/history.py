@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from importlib.util import find_spec
-from itertools import pairwise, product
+from itertools import pairwise, product, repeat
 from pathlib import Path
 
 import pandas as pd
@@ -21,19 +21,21 @@ def found_history() -> Path | None:
 
 
 def read_history(folder: Path) -> pd.DataFrame:
-    """A row for each measured value, oldest commit first. `step` marks the commits at which asv detects a change."""
+    """A row for each measured value, oldest commit first, with NaN where it failed. `step` marks the commits at which asv detects a change."""
     try:
         from asv.step_detect import detect_steps
     except ModuleNotFoundError:
         raise UsageError("drawing the history needs asv; install dropbench with the extra [dev]") from None
     try:
         benchmarks = json.loads((folder / "benchmarks.json").read_text())
-        rows = [row for file in folder.glob("*/*.json") if file.name != "machine.json" for row in _rows(file, benchmarks)]
+        rows = [
+            row for file in folder.glob("*/*.json") if file.name != "machine.json" for row in _rows(file, benchmarks)
+        ]
     except (OSError, ValueError, KeyError) as error:
         raise UsageError(f"{folder} does not hold asv's results: {error}") from None
-    table = pd.DataFrame(rows, columns=[*NAMED, "unit", "date", "commit", "value"]).dropna(subset="value")
+    table = pd.DataFrame(rows, columns=[*NAMED, "unit", "date", "commit", "value"]).astype({"value": float})
     table = table.sort_values("date", kind="stable", ignore_index=True).assign(step=False)
-    for _, series in table.groupby(NAMED):
+    for _, series in table.dropna(subset="value").groupby(NAMED):
         for _, (first, *_) in pairwise(detect_steps(series.value.tolist())):
             table.loc[series.index[first], "step"] = True
     return table
@@ -44,11 +46,20 @@ def _rows(file: Path, benchmarks: dict) -> Iterator[tuple]:
     for name, columns in run["results"].items():
         found, current = dict(zip(run["result_columns"], columns, strict=False)), benchmarks.get(name)
         # As in asv, values from another version of a benchmark are not comparable.
-        if current and found["result"] and found.get("version") == current["version"]:
-            for parameters, value in zip(product(*found["params"]), found["result"], strict=True):
+        if current and found.get("version") == current["version"]:
+            for parameters, value in zip(product(*found["params"]), found["result"] or repeat(None), strict=False):
                 named = dict(zip(current["param_names"], (text.strip("'") for text in parameters), strict=True))
                 series = named.pop("framework", "dropbench"), " ".join(named.values())
-                yield name, file.parent.name, run["env_name"], *series, current["unit"], run["date"], run["commit_hash"][:7], value
+                yield (
+                    name,
+                    file.parent.name,
+                    run["env_name"],
+                    *series,
+                    current["unit"],
+                    run["date"],
+                    run["commit_hash"][:7],
+                    value,
+                )
 
 
 def history_charts(table: pd.DataFrame) -> dict[str, dict[str, charts.Chart]]:
@@ -57,11 +68,19 @@ def history_charts(table: pd.DataFrame) -> dict[str, dict[str, charts.Chart]]:
     colour = charts.by_framework(sorted(set(table.framework)))
     drawn: dict[str, dict[str, charts.Chart]] = {}
     for (benchmark, case, machine, environment), rows in table.groupby(["benchmark", "case", "machine", "environment"]):
-        x = charts.label("commit", sort=list(dict.fromkeys(rows.commit)), axis={"labelAngle": -45, "labelOverlap": True})
-        y = charts.number("value", rows.unit.iloc[0], zero=True) | {"axis": {"format": "~s" if rows.value.max() > 1e4 else "~g"}}
-        ring = charts.mark("point", {"size": 220, "strokeWidth": 2}) | {"transform": [{"filter": {"field": "step", "equal": True}}]}
+        x = charts.label(
+            "commit", sort=list(dict.fromkeys(rows.commit)), axis={"labelAngle": -45, "labelOverlap": True}
+        )
+        y = charts.number("value", rows.unit.iloc[0], zero=True) | {
+            "axis": {"format": "~s" if rows.value.max() > 1e4 else "~g"}
+        }
+        ring = charts.mark("point", {"size": 220, "strokeWidth": 2}) | {
+            "transform": [{"filter": {"field": "step", "equal": True}}]
+        }
         title = f"{case} ({machine}, {environment})" if several else case
         line = charts.mark("line", {"point": True})
         shown = rows[["commit", "framework", "value", "step"]]
+        if failed := list(dict.fromkeys(rows.commit[rows.value.isna()])):
+            title += f" (failed at {', '.join(failed)})"
         drawn.setdefault(benchmark, {})[title] = charts.chart(shown, line, ring, height=120, x=x, y=y, color=colour)
     return drawn

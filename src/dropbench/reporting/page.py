@@ -36,7 +36,9 @@ def templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    environment.filters |= {name: getattr(answers, name) for name in ("score", "points", "seconds", "figures", "sentence", "counted")}
+    environment.filters |= {
+        name: getattr(answers, name) for name in ("score", "points", "seconds", "figures", "sentence", "counted")
+    }
     environment.filters |= {"png": _png, "boxes": _boxes}
     environment.tests["known"] = pd.notna
     return environment
@@ -60,7 +62,11 @@ def write_report(folder: Path, history: Path | None = None) -> Results:
     results = Results(folder)
     history = history or (found_history() if results.manifest.kind == "run" else None)
     tables = exports.tables(results)
-    files: dict[str, str | bytes] = {**tables, "checks.xml": exports.junit(results), "summary.md": exports.markdown(results)}
+    files: dict[str, str | bytes] = {
+        **tables,
+        "checks.xml": exports.junit(results),
+        "summary.md": exports.markdown(results),
+    }
     for name, content in files.items():
         write_whole(results.folder / name, content)
     manifest = results.manifest
@@ -70,20 +76,24 @@ def write_report(folder: Path, history: Path | None = None) -> Results:
         for name, text in tables.items()
         if text.count("\n") > 1 and name != "curves.csv"
     }
-    page = templates().get_template("report.html").render(
-        **_shared(results),
-        experiments=experiments,
-        colours=colours(manifest.frameworks),
-        grid=_grid(results),
-        is_sweep=answers.is_sweep(results),
-        descriptions=DESCRIPTIONS,
-        metrics=answers.METRICS,
-        matrices={name: _matrices(results, name) for name in experiments},
-        largest_matrix=LARGEST_MATRIX,
-        misread={name: _misread(results, name) for name in experiments},
-        history=history_charts(read_history(history)) if history else {},
-        downloads=downloads,
-        library=chart_library() if experiments or history else "",
+    page = (
+        templates()
+        .get_template("report.html")
+        .render(
+            **_shared(results),
+            experiments=experiments,
+            colours=colours(manifest.frameworks),
+            grid=_grid(results),
+            is_sweep=answers.is_sweep(results),
+            descriptions=DESCRIPTIONS,
+            metrics=answers.METRICS,
+            matrices={name: _matrices(results, name) for name in experiments},
+            largest_matrix=LARGEST_MATRIX,
+            misread={name: _misread(results, name) for name in experiments},
+            history=history_charts(read_history(history)) if history else {},
+            downloads=downloads,
+            library=chart_library() if experiments or history else "",
+        )
     )
     write_whole(results.folder / "report.html", page)
     return results
@@ -110,15 +120,26 @@ def _grid(results: Results) -> dict[str, Any]:
     rows = {}
     for name in DESCRIPTIONS:
         if len(own := checks[checks.check == name]):
-            cells = [worst_status(own.status[own.framework == each]) if each in set(own.framework) else None for each in frameworks]
-            rows[name] = cells, list(own.sort_values("status", key=lambda status: status == "pass", kind="stable").itertuples())
+            cells = [
+                worst_status(own.status[own.framework == each]) if each in set(own.framework) else None
+                for each in frameworks
+            ]
+            rows[name] = (
+                cells,
+                list(own.sort_values("status", key=lambda status: status == "pass", kind="stable").itertuples()),
+            )
     return {"frameworks": frameworks, "rows": rows}
 
 
 def _matrices(results: Results, experiment: str) -> list[dict[str, Any]]:
     per_class = results.classes.groupby(["experiment", "variant", "framework"])
     return [
-        {"variant": key[1], "framework": key[2], "counts": matrix.tolist(), "classes": per_class.get_group(key).to_dict("records")}
+        {
+            "variant": key[1],
+            "framework": key[2],
+            "counts": matrix.tolist(),
+            "classes": per_class.get_group(key).to_dict("records"),
+        }
         for key, matrix in results.matrices.items()
         if key[0] == experiment
     ]
@@ -138,7 +159,12 @@ def _boxes(model: Model) -> list[dict[str, Any]]:
     """A network's layers for the diagram. A box's height follows the logarithm of its width."""
     texts = [("input", f"{model.inputs:,}")]
     for layer, width in zip(model.layers, model.widths[1:], strict=True):
-        texts.append((layer.kind, f"{width:,}" if layer.kind == "dense" else f"{layer.rate:g}" if layer.kind == "dropout" else ""))
+        texts.append(
+            (
+                layer.kind,
+                f"{width:,}" if layer.kind == "dense" else f"{layer.rate:g}" if layer.kind == "dropout" else "",
+            )
+        )
     return [
         {"kind": kind, "figure": figure, "height": round(40 + 4 * np.log2(width))}
         for (kind, figure), width in zip(texts, model.widths, strict=True)

@@ -8,7 +8,15 @@ from rich.text import Text
 from dropbench.reporting import answers
 from dropbench.results import Results
 
-STYLES = {"pass": "green", "good": "green", "fail": "bold red", "bad": "bold red", "convention": "yellow", "skipped": "yellow", "open": "yellow"}
+STYLES = {
+    "pass": "green",
+    "good": "green",
+    "fail": "bold red",
+    "bad": "bold red",
+    "convention": "yellow",
+    "skipped": "yellow",
+    "open": "yellow",
+}
 
 
 def _console() -> Console:
@@ -38,7 +46,11 @@ def print_results(results: Results) -> None:
         say(note)
     print_table(answers.summary_table(results))
     for failure in answers.failures(results):
-        say((f"{failure.framework} failed. ", "bold red"), failure.cause, *([" Fix: ", failure.fix] if failure.fix else []))
+        say(
+            (f"{failure.framework} failed. ", "bold red"),
+            failure.cause,
+            *([" Fix: ", failure.fix] if failure.fix else []),
+        )
         say(f"  {failure.evidence}" + (f" (and {failure.count - 1} more)" if failure.count > 1 else ""))
     for framework, reason in results.manifest.missing.items():
         say((f"{framework} did not run: ", "yellow"), reason)

@@ -38,7 +38,9 @@ def _describe(pool: Pool, _: None, framework: Framework) -> Any:
     return pool.describe(framework)
 
 
-def _call(pool: Pool, data: Dataset | None, framework: Framework, function: str, arguments: bytes, versions: Any) -> Any:
+def _call(
+    pool: Pool, data: Dataset | None, framework: Framework, function: str, arguments: bytes, versions: Any
+) -> Any:
     return pool.call(framework, function, unpack(arguments), data, versions=versions)
 
 

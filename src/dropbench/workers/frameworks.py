@@ -51,9 +51,13 @@ def parse_framework(name: FrameworkName, device: str = "cpu") -> Framework:
         except (OSError, SyntaxError, UnicodeDecodeError) as error:
             raise UsageError(f"the adapter {path} cannot be read: {error}") from None
         target = f"{path.resolve()}:{chosen}"
-        return Framework(label=label or chosen or path.stem, target=target, source=source, python=python or None, device=device)
+        return Framework(
+            label=label or chosen or path.stem, target=target, source=source, python=python or None, device=device
+        )
     if (target := target.lower()) not in installed_frameworks():
-        raise UsageError(f"no framework {target!r}; choose from {', '.join(installed_frameworks())}, or give a .py file")
+        raise UsageError(
+            f"no framework {target!r}; choose from {', '.join(installed_frameworks())}, or give a .py file"
+        )
     return Framework(label=label or target, target=target, python=python or None, device=device)
 
 

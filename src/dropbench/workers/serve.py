@@ -44,7 +44,9 @@ def load_adapter(target: str, source: str | None) -> type[Adapter]:
         return found[name] if name else next(iter(found.values()))
     if not found:
         raise UsageError(f"{file} defines no subclass of dropbench.Adapter")
-    raise UsageError(f"name one of its adapters, as in {Path(file).name}:{next(iter(found))}; it has {', '.join(found)}")
+    raise UsageError(
+        f"name one of its adapters, as in {Path(file).name}:{next(iter(found))}; it has {', '.join(found)}"
+    )
 
 
 def code_digest(folders: list[Path], source: str | None) -> str:

@@ -1,0 +1,174 @@
+"""The asv suite. One run trains, checks and times everything, and each benchmark reads one figure from it.
+
+DROPBENCH_PROFILE chooses the class `Fast` or `Full`, so that the two never share a history.
+"""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+from itertools import product
+from pathlib import Path
+from time import perf_counter
+
+FULL = os.environ.get("DROPBENCH_PROFILE") == "full"
+FRAMEWORKS = ["torch", "keras", "mxnet"]
+CASES = [
+    "sonar/baseline",
+    "sonar/input",
+    "sonar/hidden",
+    "circles/baseline",
+    "circles/dropout",
+    "mnist/baseline",
+    "mnist/dropout",
+]
+FAST_SHARE = {"sonar": 1 / 3, "circles": 1 / 8, "mnist": 1 / 50}  # of the epochs: enough to get well clear of chance
+PLAIN = Path(__file__).parent.parent / "plain"
+# asv compares ratios, so values of rounding size are raised to a floor.
+PARITY_FLOOR, ERROR_FLOOR = 0.5, 0.001
+
+
+def tracked(unit: str):
+    def mark(function):
+        function.unit = unit
+        # asv's own version would hash the function alone, and miss a change to what it reads.
+        function.version = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
+        return function
+
+    return mark
+
+
+def seconds_of(*arguments: str, runs: int) -> float:
+    """The quickest of a few runs of the command line. It may exit 1, as the checks have benchmarks of their own."""
+    times = []
+    for _ in range(runs):
+        start = perf_counter()
+        done = subprocess.run([sys.executable, "-m", "dropbench", *arguments], capture_output=True, text=True)
+        times.append(perf_counter() - start)
+        if done.returncode not in (0, 1) or "Traceback" in done.stderr:
+            raise RuntimeError(done.stderr)
+    return min(times)
+
+
+def plain_step_seconds(framework: str, case: str) -> float:
+    command = [sys.executable, PLAIN / f"plain_{framework}.py", case, "--part"]
+    one_thread = os.environ | {"OMP_NUM_THREADS": "1", "TF_NUM_INTRAOP_THREADS": "1", "TF_NUM_INTEROP_THREADS": "1"}
+    output = subprocess.run(command, env=one_thread, capture_output=True, check=True).stdout
+    return json.loads(output.splitlines()[-1])["step_seconds"][case]
+
+
+def measure() -> dict:
+    import dropbench
+    from dropbench.reporting.answers import INFERENCE_CHECKS
+
+    experiments = [dropbench.load_experiment(name) for name in FAST_SHARE]
+    if not FULL:
+        epochs = (max(1, round(each.training.epochs * FAST_SHARE[each.name])) for each in experiments)
+        experiments = [
+            each.replace(training=each.training.replace(epochs=n), repeats=1)
+            for each, n in zip(experiments, epochs, strict=True)
+        ]
+    results = dropbench.run(*experiments, frameworks=FRAMEWORKS, timing="all", out="run", overwrite=True)
+    found = {}
+    for row in results.summary.merge(results.timings.drop(columns="parity"), how="left").to_dict("records"):
+        own = results.checks[
+            (
+                results.checks[["experiment", "variant", "framework"]]
+                == [row["experiment"], row["variant"], row["framework"]]
+            ).all(axis=1)
+        ]
+        inference, shadowed = (
+            own[own.check.isin(INFERENCE_CHECKS)],
+            own[own.check.isin(["layer_outputs", "loss", "gradients", "updates"])],
+        )
+        found[row["framework"], f"{row['experiment']}/{row['variant']}"] = row | {
+            "violations": int((inference.status != "pass").sum()) if len(inference) else None,
+            "parity_error": float((shadowed.measured / shadowed.limit).max(skipna=False)),
+            "failures": [
+                f"{check.check}: {check.cause}" for check in own[own.status.isin(["fail", "skipped"])].itertuples()
+            ],
+        }
+    for key in product(FRAMEWORKS, CASES) if FULL else ():
+        found[key]["plain_step_seconds"] = plain_step_seconds(*key)
+    verify = ["verify", *([] if FULL else ["sonar", "--frameworks", "numpy"]), "--out", "verify", "--overwrite"]
+    commands = {"start-up": (["--help"], 5), "report": (["report", "run"], 2), "verify": (verify, 2)}
+    return found | {name: seconds_of(*arguments, runs=runs) for name, (arguments, runs) in commands.items()}
+
+
+def figure(found: dict, framework: str, case: str, name: str, needs_parity: bool = False) -> float:
+    """Raises where there is no honest figure, because asv would show NaN as a skip and not as a failure."""
+    row = found[framework, case]
+    if row[name] is None or row[name] != row[name] or (needs_parity and row["failures"]):
+        raise AssertionError(f"{framework} {case} failed: {'; '.join(row['failures'])}")
+    return row[name]
+
+
+class _Profile:
+    params = (FRAMEWORKS, CASES)
+    param_names = ("framework", "case")
+    timeout = 3600
+
+    def setup_cache(self):
+        return measure()
+
+    @tracked("error")
+    def track_test_error(self, found, *key):
+        return max(ERROR_FLOOR, 1 - figure(found, *key, "test_accuracy"))
+
+    @tracked("violations")
+    def track_inference_violations(self, found, *key):
+        return figure(found, *key, "violations")
+
+    @tracked("error / limit")
+    def track_parity_error(self, found, *key):
+        return max(PARITY_FLOOR, figure(found, *key, "parity_error", needs_parity=True))
+
+    @tracked("seconds")
+    def track_training_step_time(self, found, *key):
+        return figure(found, *key, "step_seconds", needs_parity=True)
+
+    @tracked("seconds")
+    def track_build_time(self, found, *key):
+        return figure(found, *key, "build_seconds", needs_parity=True)
+
+    @tracked("seconds")
+    def track_inference_latency(self, found, *key):
+        return figure(found, *key, "latency_seconds", needs_parity=True)
+
+    @tracked("seconds")
+    def track_inference_time_per_million_rows(self, found, *key):
+        return 1e6 / figure(found, *key, "rows_per_second", needs_parity=True)
+
+    @tracked("bytes")
+    def track_peak_memory(self, found, *key):
+        return figure(found, *key, "peak_bytes")
+
+    @tracked("seconds")
+    def track_import_time(self, found, framework):
+        return figure(found, framework, CASES[0], "import_seconds")
+
+    track_import_time.params, track_import_time.param_names = [FRAMEWORKS], ["framework"]
+
+    @tracked("seconds")
+    def track_command_time(self, found, command):
+        return found[command]
+
+    track_command_time.params, track_command_time.param_names = [["start-up", "report", "verify"]], ["command"]
+
+
+if FULL:
+
+    class Full(_Profile):
+        @tracked("seconds")
+        def track_plain_loop_step_time(self, found, *key):
+            return figure(found, *key, "plain_step_seconds")
+
+        @tracked("seconds")
+        def track_time_per_model_in_stacks(self, found, *key):
+            return figure(found, *key, "train_seconds", needs_parity=True)
+
+else:
+
+    class Fast(_Profile):
+        pass

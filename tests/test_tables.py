@@ -1,0 +1,141 @@
+"""Tables as people save them."""
+
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dropbench.dataset import load_dataset
+from dropbench.datasets.columns import numbers
+from dropbench.errors import UsageError
+from dropbench.experiment import Data
+
+RANDOM = np.random.default_rng(0)
+TABLE = pd.DataFrame(
+    {
+        "size": RANDOM.normal(0, 2000, 40).round(2),
+        "town": RANDOM.choice(["Zürich", "Lyon", "Malmö"], 40),
+        "age": np.where(np.arange(40) % 9 == 4, np.nan, RANDOM.random(40).round(2)),
+        "label": RANDOM.choice(["yes", "no"], 40),
+    }
+)
+CLEAN = TABLE.to_csv(index=False)
+HEADER, *ROWS = CLEAN.splitlines()
+
+
+def read(content, name="table.csv", **options):
+    with open(name, "wb") as file:
+        file.write(content.encode() if isinstance(content, str) else content)
+    return load_dataset(Data(source="table", path=name, **options))
+
+
+def assert_clean(dataset):
+    clean = read(CLEAN)
+    np.testing.assert_array_equal(dataset.x, clean.x)
+    np.testing.assert_array_equal(dataset.y, clean.y)
+
+
+def test_the_clean_table():
+    dataset = read(CLEAN)
+    assert (dataset.x.shape, dataset.classes) == ((40, 5), ("no", "yes"))
+    np.testing.assert_array_equal(dataset.x[:, [0, 4]], TABLE[["size", "age"]].to_numpy(np.float32))
+    np.testing.assert_array_equal(dataset.x[:, 1], TABLE.town == "Lyon")
+
+
+SAVED = {
+    "semicolons": TABLE.to_csv(index=False, sep=";", decimal=","),
+    "quoted commas": TABLE.to_csv(index=False, decimal=","),
+    "tabs in UTF-16": TABLE.to_csv(index=False, sep="\t").encode("utf-16"),
+    "Windows-1252": CLEAN.encode("cp1252"),
+    "byte-order mark": CLEAN.encode("utf-8-sig"),
+    "CRLF": CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "empty rows": "\n" + CLEAN.replace("\n", "\n,,,\n\n", 5),
+    "title": "Survey, autumn\n\n" + CLEAN,
+    "padded title": "Survey,,,\n,,,\n" + CLEAN,
+    "no header": "\n".join(ROWS),
+    "row numbers": TABLE.to_csv(),
+    "identifiers": TABLE.set_axis([f"P{n:x}" for n in range(40)]).to_csv(index_label="patient"),
+    "dates": TABLE.set_axis(pd.date_range("2020-01-01", periods=40)).to_csv(index_label="day", date_format="%d %b %Y"),
+    "letter case": CLEAN.replace("yes", "YES", 3).replace("Lyon", " lyon", 2),
+    "question marks": TABLE.to_csv(index=False, na_rep="?"),
+    "thousands": TABLE.assign(size=TABLE["size"].map("{:,.2f}".format)).to_csv(index=False),
+    "spaces": CLEAN.replace(",", ", "),
+    "header twice": "\n".join([HEADER, *ROWS[:9], HEADER, *ROWS[9:]]),
+    "total": CLEAN + "Total,,12,\n",
+    "no target": CLEAN + "1.5,Lyon,0.5,\n",
+}
+
+
+@pytest.mark.parametrize("way", SAVED)
+def test_another_way_of_saving_gives_the_same_data(way):
+    assert_clean(read(SAVED[way]))
+
+
+def test_other_formats_give_the_same_data():
+    TABLE.to_excel("table.xlsx", index=False, startrow=2)
+    TABLE.to_parquet("table.parquet")
+    for name in ("table.xlsx", "table.parquet"):
+        assert_clean(load_dataset(Data(source="table", path=name)))
+    attributes = ["size real", "town {Zurich,Lyon,Malmo}", "age numeric", "label {yes,no}"]
+    rows = TABLE.to_csv(index=False, header=False, na_rep="?").replace("ü", "u").replace("ö", "o")
+    assert_clean(
+        read("\n".join(["@relation r", *(f"@attribute {each}" for each in attributes), "@data", rows]), "table.arff")
+    )
+    np.savez("table.npz", X=read(CLEAN).x, y=TABLE.label.to_numpy(str))
+    assert_clean(load_dataset(Data(source="table", path="table.npz")))
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        ("", {}, "empty"),
+        (HEADER + "\n", {}, "no rows"),
+        (CLEAN, {"target": "colour"}, "no column 'colour'; choose from size, town"),
+        (CLEAN.replace(",no", ",yes"), {}, "'label' has the one value 'yes'"),
+        (CLEAN + "inf,Lyon,1,no\n", {}, "'size' has 'inf' in data row 41"),
+        (CLEAN + "12x,Lyon,1,no\n", {}, "'size' has '12x' in data row 41"),
+        (CLEAN + '"1,5",Lyon,1,no\n', {}, "other decimal mark"),
+        ("\n".join([HEADER, *ROWS[:3], "1,Lyon", *ROWS[3:]]), {}, "line 5 has 2 values"),
+        ("a;b\n" + "1,234;x\n2,500;y\n" * 9, {}, "--decimal"),
+        (CLEAN.replace("age", "size", 1), {}, "two columns are called 'size'"),
+        (CLEAN, {"task": "regression"}, "not numeric"),
+        (b"\x89PNG\0\0\0", {}, "not a table"),
+    ],
+    ids=range(12),
+)
+def test_bad_input_names_its_cause(content, options, message):
+    with pytest.raises(UsageError, match=re.escape(message)):
+        read(content, **options)
+
+
+def test_pickled_arrays_are_not_loaded():
+    np.savez("table.npz", x=np.array([[{}]], dtype=object), y=np.ones(1))
+    with pytest.raises(UsageError, match="allow_pickle"):
+        load_dataset(Data(source="table", path="table.npz"))
+
+
+def test_a_table_past_the_limit_is_refused_unread():
+    with open("huge.csv", "wb") as file:
+        file.truncate(3_000_000_000)
+    with pytest.raises(UsageError, match="the limit is 2 GB"):
+        load_dataset(Data(source="table", path="huge.csv"))
+
+
+def test_target_group_and_test_file():
+    assert read(CLEAN, target="SIZE").task == "regression"
+    grouped = read(CLEAN, group="town")
+    assert (grouped.x.shape[1], len(set(grouped.groups))) == (2, 3)
+    TABLE.iloc[:10, ::-1].to_csv("test.csv", index=False)
+    split = read(CLEAN, test="test.csv")
+    assert split.train_rows == 40
+    np.testing.assert_array_equal(split.x[40:], split.x[:10])
+
+
+@given(st.lists(st.integers(-(10**9), 10**9), min_size=1, max_size=8), st.sampled_from([",.", ".,", " ,", "'."]))
+def test_numbers_survive_any_spelling(cents, marks):
+    cells = [f"{each / 100:,.2f}".translate(str.maketrans(",.", marks)) for each in cents]
+    assert numbers("price", pd.Series(cells), None).tolist() == [each / 100 for each in cents]
