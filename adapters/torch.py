@@ -59,7 +59,8 @@ class UnitDropout(nn.Dropout1d):
 def build_layer(layer: Layer, inputs: int, stack: tuple[int, ...]) -> nn.Module:
     match layer:
         case Dense():
-            return (StackedLinear if stack else Linear)(*stack, inputs, layer.units, layer.bias)
+            sizes = inputs, layer.units, layer.bias
+            return StackedLinear(stack[0], *sizes) if stack else Linear(*sizes)
         case BatchNorm():
             kind = StackedBatchNorm if stack else nn.BatchNorm1d
             return kind(math.prod(stack) * inputs, eps=layer.epsilon, momentum=1 - layer.momentum).requires_grad_(False)
@@ -73,7 +74,7 @@ def build_layer(layer: Layer, inputs: int, stack: tuple[int, ...]) -> nn.Module:
 
 def build_optimizer(model: Model, trained: dict[str, Tensor]) -> torch.optim.Optimizer:
     spec = model.optimizer
-    groups = [{"params": list(trained.values())}]
+    groups: list[dict] = [{"params": list(trained.values())}]
     if spec.l2:
         groups = [
             {"params": [tensor for name, tensor in trained.items() if is_matrix(name)], "weight_decay": spec.l2},

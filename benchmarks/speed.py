@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
@@ -31,7 +32,7 @@ def timed(*command: object, environment: dict[str, str] | None = None) -> tuple[
 
 
 def ours(*arguments: object) -> float:
-    """A whole process: start-up, checks, learning curves and report. The other side ranks no frameworks, so nor does this."""
+    """A whole process: start-up, checks, learning curves and report. Neither side ranks frameworks."""
     with TemporaryDirectory() as folder:
         return timed("-m", "dropbench", "run", *arguments, "--no-timing", "--out", folder)[0]
 
@@ -73,7 +74,7 @@ def arithmetic(_: list[str]) -> Lines:
             mnist.replace(training=mnist.training.replace(epochs=1)), timing="all", out=folder
         ).timings
     widths, rows = CASES["mnist/baseline"].widths, CASES["mnist/baseline"].batch_size
-    products = [inputs * units for inputs, units in zip(widths, widths[1:], strict=False)]
+    products = [inputs * units for inputs, units in pairwise(widths)]
     flops = 2 * rows * (3 * sum(products) - products[0])  # the inputs need no gradient
     one_thread = ENVIRONMENT | {"TF_NUM_INTRAOP_THREADS": "1", "TF_NUM_INTEROP_THREADS": "1"}
     for framework, own in timings.groupby("framework", sort=False):

@@ -28,7 +28,7 @@ TOTALS = r"(?i)(grand |sub)?totals?:?|sum:?|average:?"
 
 
 def read_table(path: Path, data: Data, notes: list[str]) -> pd.DataFrame:
-    """`attrs` may say whether the columns were `named`, what the `separator` was, and how many rows are `train_rows`."""
+    """`attrs` may say whether the columns were `named`, and give the `separator` and the `train_rows`."""
     if not path.is_file():
         raise UsageError(f"there is no file {path}")
     readers = {

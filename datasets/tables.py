@@ -175,7 +175,7 @@ def _features(
             continue
         labelled = bool(columns.IDENTIFIER.search(name)) and name not in kept
         values = None if labelled else columns.numbers(name, column, decimal)
-        codes = columns.categories(column)[0] if values is None else None
+        codes = columns.categories(column)[0] if values is None else np.empty(0)
         distinct = len(np.unique(codes)) if values is None else min(2, values.nunique())
         if distinct < 2:
             left_out[name] = "one value throughout"

@@ -38,7 +38,7 @@ def test_a_sweep_answers_and_can_be_run_again(capsys):
 
 
 def test_dropout_is_found_to_help_where_a_network_overfits():
-    results = dropbench.sweep(*noisy(0, 200, 10), rates=[0.5], repeats=1, **FAST)
+    results = dropbench.sweep(*noisy(0, 400, 10), rates=[0.5], **FAST)
     assert answers(results)[0].headline.startswith("Yes: rate 0.5 is best, and gains +")
     assert results.models.test_accuracy.isna().all()
     assert 1 < results.models.test_rmse.mean() < 2

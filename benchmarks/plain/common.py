@@ -66,7 +66,7 @@ def accuracy(scores: np.ndarray, y: np.ndarray) -> float:
 def main(
     train: Callable[..., float], matrix_product: Callable[[int], Callable[[], object]], together: Callable | None = None
 ) -> None:
-    """`train(setting, split, fast, epoch_ended)` trains one model; `together(setting, splits)` is a fast path for all."""
+    """`train(setting, split, fast, epoch_ended)` trains one model; `together(setting, splits)` trains all at once."""
     parser = argparse.ArgumentParser()
     parser.add_argument("cases", nargs="*")
     parser.add_argument("--repeats", type=int, default=1)

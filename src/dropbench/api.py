@@ -38,7 +38,7 @@ def assert_parity(adapter: FrameworkName, *experiments: ExperimentName, **option
     """For a test suite: verify your adapter, and raise AssertionError with the causes unless all holds."""
     __tracebackhide__ = True
     with TemporaryDirectory() as folder:
-        results = verify(*experiments, **{"adapter": adapter, "out": folder} | options)
+        results = verify(*experiments, adapter=adapter, out=options.pop("out", folder), **options)
         if not results.ok:
             causes = [f"{each.cause} {each.fix} ({each.evidence})" for each in answers.failures(results)]
             raise AssertionError("\n".join(causes or results.checks.cause[results.checks.status == "skipped"].unique()))
@@ -50,7 +50,7 @@ def defaults(**options: Any) -> Results:
 
 
 def report(folder: str | Path, history: str | Path | None = None) -> Results:
-    """Redraw a result folder's report and tables, with the history in an asv results folder (by default .asv/results)."""
+    """Redraw a result folder's report and tables, with the history in asv's results folder, if any."""
     store.read_manifest(Path(folder))  # before a lock is left in a folder that is not ours
     with store.claimed(folder, "") as claimed:
         return write_report(claimed, None if history is None else Path(history))

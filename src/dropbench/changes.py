@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from dropbench import statistics
-from dropbench.reporting.answers import score, seconds
+from dropbench.reporting.phrases import score, seconds
 from dropbench.results import SEVERITY, Results, worst_status
 
 Rows = Iterator[tuple[str, str, str, str, str]]
@@ -15,7 +15,7 @@ TIME_NOISE = 1.25  # two runs on one idle machine differ by less, though the rou
 
 
 def diff(old: str | Path | Results, new: str | Path | Results) -> pd.DataFrame:
-    """A row for each change in versions, settings, checks, scores or times. Its `verdict` is worse, better or changed."""
+    """A row for each change in versions, settings, checks, scores or times. `verdict` says if it is worse."""
     pair = [each if isinstance(each, Results) else Results(each) for each in (old, new)]
     rows = [row for part in (_setting, _checks, _scores, _times) for row in part(*pair)]
     return pd.DataFrame(rows, columns=["what", "where", "old", "new", "verdict"])

@@ -5,7 +5,7 @@ import json
 import queue
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import entry_points
@@ -153,8 +153,8 @@ def workers_that_fit(studies: list[Study], frameworks: int, train: bool) -> int:
     return int((free - sum(results)) // each)
 
 
-def run_jobs(jobs: list[Job], workers: int, run: Callable[[Job], Any]) -> Iterator[tuple[Job, Any]]:
-    """Each job with its result or exception, as they end. The longest go first, to frameworks that have a worker free."""
+def run_jobs(jobs: list[Job], workers: int, run: Callable[[Job], Any]) -> Generator[tuple[Job, Any]]:
+    """Each job with its result or exception, as they end. The longest go first, to frameworks with a worker free."""
     waiting: dict[str, list[Job]] = {}
     for job in sorted(jobs, key=lambda job: job.seconds):
         waiting.setdefault(job.framework.label, []).append(job)

@@ -20,7 +20,7 @@ def cores() -> int:
 
 
 def peak_memory() -> int:
-    """This process's largest resident size in bytes since the last call. Only Linux keeps it; elsewhere, the present."""
+    """The largest resident size in bytes since the last call. Only Linux keeps it; elsewhere, the present."""
     try:
         status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
         Path("/proc/self/clear_refs").write_text("5")

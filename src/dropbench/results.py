@@ -6,32 +6,23 @@ from functools import cached_property
 from itertools import combinations
 from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile
 
 import numpy as np
 import pandas as pd
 
 from dropbench import statistics
 from dropbench.checks.verdicts import Check
-from dropbench.errors import UsageError
-from dropbench.scoring import confusion_matrix, kappa, row_scores
-from dropbench.spec import Array, Model, Weights
+from dropbench.scoring import Scored, kappa, score_models
+from dropbench.spec import Array, Weights
 from dropbench.statistics import Scores
-from dropbench.store import JobEntry, data_path, job_path, read_manifest
+from dropbench.store import JobEntry
+from dropbench.stored import KEYS, Key, Stored
 from dropbench.training import CURVE_COLUMNS
-from dropbench.workers.messages import unpack
 
-KEYS = ["experiment", "variant", "framework"]
-Key = tuple[str, str, str]
 ALL = "all"  # the framework of an effect that is pooled over frameworks
 OPTIONAL = ("audit", "features")  # an adapter may skip these and still be ok
 UNFINISHED = "it has not finished; run the same command with the same --out to go on"
 SEVERITY = ("pass", "convention", "skipped", "fail")
-MODEL_COLUMNS = [
-    *KEYS,
-    *("repeat", "fold", "train_accuracy", "test_accuracy", "train_loss", "test_loss", "test_balanced_accuracy"),
-    *("test_kappa", "test_rmse", "metric", "test_score", "baseline_score", "train_seconds", "stack_size", "host"),
-]
 CHECK_COLUMNS = ["framework", "experiment", "check", "status", "measured", "limit", "cause", "fix", "variant"]
 
 
@@ -44,7 +35,8 @@ class Results:
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
-        self.manifest = read_manifest(self.folder)
+        self.stored = Stored(self.folder)
+        self.manifest = self.stored.manifest
 
     def __repr__(self) -> str:
         return f"<Results of {self.manifest.command!r} in {self.folder}: {'ok' if self.ok else 'FAILED'}>"
@@ -84,7 +76,7 @@ class Results:
     @property
     def models(self) -> pd.DataFrame:
         """A row for each trained model, scored in inference mode."""
-        return self._scored[0]
+        return self._scored.models
 
     @cached_property
     def summary(self) -> pd.DataFrame:
@@ -98,14 +90,14 @@ class Results:
         )
         table["train_seconds"] = table.train_seconds.where(table.pop("hosts") == 1)  # hosts are never pooled
         keys = [(*key, status) for key, status in self.parity.items() if key[0]]
-        verdicts = pd.DataFrame(sorted(keys, key=self._order), columns=[*KEYS, "parity"])
+        verdicts = pd.DataFrame(sorted(keys, key=self.stored.order), columns=[*KEYS, "parity"])
         return verdicts.merge(table.reset_index().astype(dict.fromkeys(KEYS, str)), how="left", on=KEYS)
 
     @cached_property
     def curves(self) -> pd.DataFrame:
         """Loss and accuracy after each epoch, in inference mode, averaged over folds and repeats."""
         sums: dict[Key, Any] = defaultdict(float)
-        for key, stored, wanted in self._stacks("curves"):
+        for key, stored, wanted in self.stored.stacks("curves"):
             sums[key] += stored["curves"][:, wanted].sum(1, dtype=float)
         counts = self.models.groupby(KEYS).size()
         tables = [_curve_table(total / counts[key], key) for key, total in sums.items()]
@@ -163,7 +155,7 @@ class Results:
     def timings(self) -> pd.DataFrame:
         """One model alone on one thread, in dropbench's loop. `ratio` is the step's time over the fastest one's."""
         rows = []
-        for job, stored in self.stored("timing"):
+        for job, stored in self.stored.of_kind("timing"):
             timed = {framework: times for framework, times in stored["times"].items() if "error" not in times}
             steps = {name: np.array([each["step"] for each in times["rounds"]]) for name, times in timed.items()}
             for framework, times in timed.items():
@@ -200,20 +192,20 @@ class Results:
     @cached_property
     def defaults(self) -> pd.DataFrame:
         """What each framework was measured to do when left alone."""
-        found = {job.framework: stored["defaults"] for job, stored in self.stored("defaults")}
-        settings = max(found.values(), key=len, default=[])
+        found = {job.framework: stored["defaults"] for job, stored in self.stored.of_kind("defaults")}
+        settings: Any = max(found.values(), key=len, default=[])
         return pd.DataFrame(found, index=pd.Index(list(settings), name="setting")).fillna("none")
 
     def weights(self, experiment: str, variant: str, framework: str, repeat: int = 0, fold: int = 0) -> Weights:
         """One model's final weights, named '<layer>.<role>'."""
-        stored, index = self.find_model((experiment, variant, framework), repeat, fold, "weights")
+        stored, index = self.stored.find_model((experiment, variant, framework), repeat, fold, "weights")
         return {name: array[index] for name, array in stored["weights"].items()}
 
     def model_curves(
         self, experiment: str, variant: str, framework: str, repeat: int = 0, fold: int = 0
     ) -> pd.DataFrame:
         """One model's loss and accuracy after each epoch."""
-        stored, index = self.find_model(key := (experiment, variant, framework), repeat, fold, "curves")
+        stored, index = self.stored.find_model(key := (experiment, variant, framework), repeat, fold, "curves")
         return _curve_table(stored["curves"][:, index], key)
 
     # What follows serves the report and `diff`.
@@ -221,20 +213,11 @@ class Results:
     @property
     def scores(self) -> dict[Key, Scores]:
         """Row by row, for each variant and framework whose models were all trained."""
-        return self._scored[1]
+        return self._scored.scores
 
     @property
     def matrices(self) -> dict[Key, Array]:
-        return self._scored[2]
-
-    @cached_property
-    def networks(self) -> dict[tuple[str, str], Model]:
-        first = {
-            (job.experiment, job.variant): job
-            for job in reversed(self.manifest.jobs)
-            if job.kind == "train" and self._has(job)
-        }
-        return {key: Model.model_validate(self._read(job, "model")["model"]) for key, job in reversed(first.items())}
+        return self._scored.matrices
 
     def paired(self, experiment: str, variants: list[str], framework: str = ALL) -> list[Scores]:
         """These variants' scores in one framework, or averaged over all that have them and passed their checks."""
@@ -248,111 +231,18 @@ class Results:
         columns = [[self.scores[key] for key in column] for column in zip(*keys, strict=True)]
         return [Scores(np.mean([each.rows for each in column], axis=0), column[0].folds) for column in columns]
 
-    def data(self, experiment: str) -> dict[str, Array]:
-        return _read(data_path(self.folder, self.manifest.data[experiment].fingerprint))
-
-    def stored(self, kind: str, *only: str) -> Iterator[tuple[JobEntry, dict[str, Any]]]:
-        return ((job, self._read(job, *only)) for job in self.manifest.jobs if job.kind == kind and self._has(job))
-
-    def find_model(self, key: Key, repeat: int, fold: int, *parts: str) -> tuple[dict[str, Any], int]:
-        """Parts of the stored stack that holds a model, and the model's place in it."""
-        for job in self.manifest.jobs:
-            if job.kind == "train" and (job.experiment, job.variant, job.framework) == key and self._has(job):
-                places = [(member["repeat"], member["fold"]) for member in self._read(job, "members")["members"]]
-                if (repeat, fold) in places:
-                    return self._read(job, *parts), places.index((repeat, fold))
-        raise UsageError(f"no trained model for {', '.join(key)}, repeat {repeat}, fold {fold}; see `models`")
-
-    def _has(self, job: JobEntry) -> bool:
-        return job_path(self.folder, job.key).exists()
-
-    def _read(self, job: JobEntry, *only: str) -> dict[str, Any]:
-        return _read(job_path(self.folder, job.key), *only)
-
-    def _order(self, key: tuple) -> tuple:
-        experiments, frameworks = self.manifest.experiments, list(self.manifest.frameworks)
-        if key[0] not in experiments or key[2] not in frameworks:
-            return (len(experiments),)
-        return (
-            list(experiments).index(key[0]),
-            list(experiments[key[0]].variants).index(key[1]),
-            frameworks.index(key[2]),
-        )
+    @cached_property
+    def _scored(self) -> Scored:
+        return score_models(self.stored)
 
     def _checks_of(self, job: JobEntry) -> Iterator[tuple[str, dict]]:
         errors = {job.framework: job.error or UNFINISHED}
-        if self._has(job):
-            stored = self._read(job, "checks", "times")
+        if self.stored.has(job):
+            stored = self.stored.read(job, "checks", "times")
             yield from ((job.framework, check) for check in stored.get("checks", ()))
             errors = {name: times["error"] for name, times in stored.get("times", {}).items() if "error" in times}
         for framework, error in errors.items():
             yield framework, Check(check="job", status="fail", subject=job.kind, cause=error).model_dump()
-
-    def _stacks(self, *parts: str) -> Iterator[tuple[Key, dict[str, Any], list[int]]]:
-        """Each trained stack, with the places of the models that were asked for."""
-        for job, stored in self.stored("train", "members", *parts):
-            repeats = self.manifest.experiments[job.experiment].repeats
-            wanted = [index for index, member in enumerate(stored["members"]) if member["repeat"] < repeats]
-            yield (job.experiment, job.variant, job.framework), stored, wanted
-
-    @cached_property
-    def _scored(self) -> tuple[pd.DataFrame, dict[Key, Scores], dict[Key, Array]]:
-        rows, targets = [], {}
-        tables: dict[Key, tuple[Array, Array]] = {}
-        matrices: dict[Key, Any] = defaultdict(int)
-        for key, stored, wanted in self._stacks("tested", "predicted", "seconds", "host"):
-            data, experiment = self.manifest.data[key[0]], self.manifest.experiments[key[0]]
-            if key[0] not in targets:
-                targets[key[0]] = (everything := self.data(key[0])["y"]), everything.var(dtype=float)
-            if key not in tables:
-                shape = experiment.repeats, data.rows if experiment.split.folds else stored["tested"].shape[1]
-                tables[key] = np.zeros(shape, np.float32), np.full(shape, -1, np.int16)
-            everything, variance = targets[key[0]]
-            size = len(stored["members"])
-            shared = {
-                "metric": data.metric,
-                "train_seconds": stored["seconds"] / size,
-                "stack_size": size,
-                "host": stored["host"],
-            }
-            for index in wanted:
-                member = stored["members"][index]
-                tested, predicted = (stored[part][index, : member["test_rows"]] for part in ("tested", "predicted"))
-                y = everything[tested]
-                scores = row_scores(data.metric, y, predicted, variance)
-                place = member["repeat"], tested if experiment.split.folds else slice(None)
-                tables[key][0][place], tables[key][1][place] = scores, member["fold"]
-                trivial = row_scores(data.metric, y, member["trivial"], variance).mean()
-                row = (
-                    dict(zip(KEYS, key, strict=True))
-                    | member
-                    | shared
-                    | {"test_score": scores.mean(), "baseline_score": trivial}
-                )
-                if data.classes:
-                    matrices[key] += (matrix := confusion_matrix(y, predicted, len(data.classes)))
-                    row["test_kappa"] = kappa(matrix)
-                    row["test_balanced_accuracy"] = row_scores("balanced_accuracy", y, predicted, variance).mean()
-                else:
-                    row["test_rmse"] = np.sqrt(np.square(predicted - y).mean())
-                rows.append(row)
-        rows.sort(key=lambda row: (self._order([row[name] for name in KEYS]), row["repeat"], row["fold"]))  # type: ignore[arg-type]
-        complete = {
-            key: Scores(scores, folds if self.manifest.experiments[key[0]].split.folds else None)
-            for key, (scores, folds) in sorted(tables.items(), key=lambda item: self._order(item[0]))
-            if folds.min() >= 0
-        }
-        ordered = {key: matrices[key] for key in sorted(matrices, key=self._order)}
-        return pd.DataFrame(rows, columns=MODEL_COLUMNS), complete, ordered
-
-
-def _read(path: Path, *only: str) -> dict[str, Any]:
-    try:
-        return unpack(path, only or None)
-    except (OSError, ValueError, KeyError, EOFError, BadZipFile):
-        raise UsageError(
-            f"{path} is damaged or missing; delete it, and run the same command with the same --out"
-        ) from None
 
 
 def _badness(check: dict) -> tuple[int, float]:

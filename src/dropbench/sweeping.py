@@ -73,7 +73,7 @@ def sweep(
 
 def _values(given: Values) -> list[Any]:
     if not isinstance(given, str):
-        return np.atleast_1d(given).tolist() if np.isscalar(given) or isinstance(given, np.ndarray) else list(given)
+        return list(given) if isinstance(given, list | tuple) else np.ravel(given).tolist()
     try:
         return tomllib.loads(f"values = [{given}]")["values"]
     except tomllib.TOMLDecodeError:
@@ -102,7 +102,7 @@ def _parquet(x: Any, y: Any = None) -> bytes:
     if y is not None:
         if np.size(y) != len(table):
             raise UsageError(
-                f"the target needs one label or value for each of the {len(table)} rows, and has the shape {np.shape(y)}"
+                f"the target needs one value for each of the {len(table)} rows, and has the shape {np.shape(y)}"
             )
         table = pd.concat([table, pd.Series(np.ravel(y), name="target")], axis=1)
     table = table.rename(columns=str)

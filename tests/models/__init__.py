@@ -47,7 +47,8 @@ def save_torch(seed, folder):
     calls.append("return self.head(x)" + {None: "", "softmax": ".softmax(1)", "sigmoid": ".sigmoid()"}[final])
     body = "\n        ".join
     source = "import torch.nn.functional as F\nfrom torch import nn\nclass Net(nn.Module):\n"
-    source += f"    def __init__(self):\n        super().__init__()\n        {body(layers)}\n    def forward(self, x):\n        {body(calls)}\n"
+    source += f"    def __init__(self):\n        super().__init__()\n        {body(layers)}\n"
+    source += f"    def forward(self, x):\n        {body(calls)}\n"
     (folder / "net.py").write_text(source)
     exec(source, defined := {})
     state = {

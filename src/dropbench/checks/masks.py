@@ -135,7 +135,8 @@ class MaskAudit:
             counts = [
                 _overlap(one[0], *other) for one, other in zip(self.window[first], self.window[second], strict=False)
             ]
-            yield surprise(*np.sum(counts, axis=0), shares[second]), where, "gives two layers the same mask"
+            both, drawn = np.sum(counts, axis=0)
+            yield surprise(both, drawn, shares[second]), where, "gives two layers the same mask"
 
 
 def _aligned(masks: list[Array]) -> Array:

@@ -61,7 +61,7 @@ def verify(
         return {"checks": [skipped.model_dump()]}
     watch = Watch(judge_for(host.adapter, feed.model))
     checks = [_check_first_weights(network, feed)]
-    if all(np.shape(network.weights().get(name)) == array.shape for name, array in feed.first_weights().items()):
+    if all(np.shape(network.weights().get(name, ())) == array.shape for name, array in feed.first_weights().items()):
         with np.errstate(all="ignore"):
             checks += _all_checks(host, network, feed, watch)
     for name in declared(host.adapter, feed.model):
@@ -97,7 +97,7 @@ def _all_checks(host: Host, network: Adapter, feed: Feed, watch: Watch) -> list[
     seed = [other_seed] if other_seed else []
     if fast_loop.status == "fail" and watch.masks.rates and not _masks_repeat(host, feed, first):
         cause = {"cause": "this adapter's seed does not fix its masks", "fix": "seed the generator that dropout uses"}
-        seed, fast_loop = [judged("seed", 1, 0, **cause)], fast_loop.replace(**cause)  # type: ignore[arg-type]
+        seed, fast_loop = [judged("seed", 1, 0, **cause)], fast_loop.replace(**cause)
     return with_root_causes([*watch.checks(), *seed, *inference, fast_loop])
 
 
@@ -120,7 +120,7 @@ def _check_first_weights(network: Adapter, feed: Feed) -> Check:
             cause = "this adapter does not start from the weights that it is given", "copy them into the layers"
             if is_matrix(name) and not count_different(held.get(name), given.swapaxes(-1, -2)):
                 cause = "this adapter reports a matrix transposed", "give matrices as (inputs, units)"
-            elif np.shape(held.get(name)) != given.shape:
+            elif np.shape(held.get(name, ())) != given.shape:
                 cause = f"this adapter's weights() has no {name} of shape {given.shape}", "follow model.shapes"
             index, role = name.split(".")
             return judged("first_weights", different, 0, *cause, where=f"{layer_name(feed.model, int(index))} {role}")

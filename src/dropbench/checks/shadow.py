@@ -98,7 +98,7 @@ def compare_update(reference: Reference, step: Observed, states: dict) -> tuple[
     weights = {name: Rounded(array) for name, array in step.before.items() if is_trained(name)}
     gradients = {}
     for name, weight in weights.items():
-        gradient = step.trace.gradients.get(name)
+        gradient = step.trace.gradients.get(name, np.nan)
         gradients[name] = Rounded(gradient if np.shape(gradient) == weight.shape else weight.value * np.nan)
     updated, states = reference.update(step.number, weights, gradients, states, step.batch.x.shape[-2])
     # Some optimizers reach the new weight in several writes, each of which rounds its last bit again.

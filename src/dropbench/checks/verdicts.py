@@ -49,7 +49,9 @@ class Check(Frozen):
 
 def judged(check: str, measured: float, limit: float, cause: str = "", fix: str = "", **details: Any) -> Check:
     """A pass or a failure. NaN fails."""
-    finite = {name: float(n) if np.isfinite(n) else None for name, n in (("measured", measured), ("limit", limit))}
+    finite: dict = {
+        name: float(n) if np.isfinite(n) else None for name, n in (("measured", measured), ("limit", limit))
+    }
     if measured <= limit and np.isfinite(limit):
         return Check(check=check, status="pass", **finite, **details)
     return Check(check=check, status="fail", cause=cause, fix=fix, **finite, **details)

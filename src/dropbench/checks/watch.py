@@ -1,7 +1,6 @@
 """Follow a run step by step: the worst error of each quantity, and the first failure with its cause."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -60,16 +59,17 @@ class Watch:
         self.ratios.append(list(ratios.values()))
 
     def checks(self) -> list[Check]:
-        checks, earlier = [], None
+        checks: list[Check] = []
+        forward: tuple[int, tuple[str, str]] | None = None  # the step and the cause of a wrong forward pass
         for name, (step, found) in sorted(self.worst.items(), key=lambda item: QUANTITIES.index(item[0])):
             cause = ("", "")
             if found.ratio > 1:
                 # A wrong forward pass spoils the loss and the gradients too, and they tell nothing more.
-                follows = earlier and name in ("loss", "gradients") and earlier[0] <= step.number
-                cause = earlier[1] if earlier and follows else self._cause(step, found)
-                earlier = (step.number, cause) if name == "layer_outputs" else earlier
+                follows = forward is not None and name in ("loss", "gradients") and forward[0] <= step.number
+                cause = forward[1] if forward and follows else self._cause(step, found)
+                forward = (step.number, cause) if name == "layer_outputs" else forward
             relative = self.relative_gradient_error if name == "gradients" else None
-            details = {"step": step.number + 1, "where": found.where(self.reference.model), "relative": relative}
+            details: dict = {"step": step.number + 1, "where": found.where(self.reference.model), "relative": relative}
             checks.append(judged(name, found.error, found.limit, *cause, **details))
         return checks + self.masks.checks()
 
@@ -108,7 +108,7 @@ class Watch:
         def retry(reference: Reference) -> Comparison:
             again = (each for step, each in replay(reference, failed.number, failed.number) if step is failed)
             same = (each for each in again if (each.check, each.name) == (failure.check, failure.name))
-            return next(same, replace(failure))
+            return next(same, failure)
 
         def holds(reference: Reference) -> bool:
             if any(each.ratio > 1 for _, each in replay(reference, onset, last)):

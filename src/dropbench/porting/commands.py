@@ -31,7 +31,7 @@ WEIGHTS_ALONE = {
         (".pt", ".pth", ".safetensors", ".ckpt", ".bin"), "give the class as file.py:name, and this file with --weights"
     ),
     ".params": "give the *-symbol.json that was saved with it; from Gluon, write both with export()",
-    ".weights.h5": "give the whole model as model.save('model.keras') writes it, or file.py:name with this file as --weights",
+    ".weights.h5": "give what model.save('model.keras') writes, or file.py:name with this file as --weights",
 }
 
 
@@ -217,7 +217,7 @@ def _assigned(files: list[Any], models: list[Any]) -> list[Any]:
 def _own_rows(data: Any, network: Portable) -> Array:
     width = network.model.inputs
     if isinstance(data, str | Path):
-        data = entry_points(group="dropbench.readers")["inputs"].load()(Path(data), width)
+        data = entry_points(group="dropbench.inputs")["file"].load()(Path(data), width)
     try:
         rows = np.asarray(np.empty((0, width)) if data is None else data, np.float32)
         rows = rows.reshape(len(rows), width)

@@ -191,5 +191,6 @@ def _in_training(a: Side, b: Side) -> Iterator[Difference]:
     norms = ([(part.name, part.layer) for part in side.parts() if isinstance(part.layer, BatchNorm)] for side in (a, b))
     for (_, one), (name, other) in zip(*norms, strict=True):
         if one.momentum != other.momentum:
-            cause = f"at layer {name!r}, batch norm's momentum keeps {one.momentum:g} of the old value in {a.label} and {other.momentum:g} in {b.label}"
+            kept = f"{one.momentum:g} of the old value in {a.label} and {other.momentum:g} in {b.label}"
+            cause = f"at layer {name!r}, batch norm's momentum keeps {kept}"
             yield name, cause, "PyTorch's momentum is 1 minus that of Keras and MXNet"

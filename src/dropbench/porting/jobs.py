@@ -13,10 +13,7 @@ from dropbench.porting.portable import Original, Portable
 from dropbench.spec import Array
 
 ROWS_AT_ONCE = 4096
-
-
-def _porter(framework: str) -> Any:
-    return entry_points(group="dropbench.porting")[framework].load()
+DRAWS = 300
 
 
 def _from_python(file: str, name: str) -> Any:
@@ -33,23 +30,23 @@ def _from_python(file: str, name: str) -> Any:
 
 
 def _open(framework: str, model: Any, weights: str | None) -> Original:
-    porter = _porter(framework)
+    reader = entry_points(group="dropbench.readers")[framework].load()
     if isinstance(model, str):
         file, _, name = model.rpartition(":")
         if not file.endswith(".py"):
-            return porter.read(Path(model), weights and Path(weights))
+            return reader.read(Path(model), weights and Path(weights))
         model = _from_python(file, name)
-    if isinstance(model, porter.MODELS):
-        return porter.wrap(model, weights and Path(weights))
+    if isinstance(model, reader.MODELS):
+        return reader.wrap(model, weights and Path(weights))
     try:
         built = [model() for _ in range(1 if weights else 2)]
     except Exception as error:
         raise UsageError(
             f"calling it with no arguments raised {error!r}; name a function that builds the model"
         ) from None
-    if not isinstance(built[0], porter.MODELS):
+    if not isinstance(built[0], reader.MODELS):
         raise UsageError(f"it gives a {type(built[0]).__name__}, not a {framework} model")
-    first, *again = (porter.wrap(each, weights and Path(weights)) for each in built)
+    first, *again = (reader.wrap(each, weights and Path(weights)) for each in built)
     for other in again:
         if not all(map(np.array_equal, first.describe().weights.values(), other.describe().weights.values())):
             raise UsageError("it builds an untrained network; give its trained weights with --weights")
@@ -63,29 +60,32 @@ def describe(host: Any, framework: str, model: Any, weights: str | None) -> dict
 def exercise(
     host: Any, framework: str, model: Any, weights: str | None, x: Array, gradient_weights: Array
 ) -> dict[str, Array]:
-    """Outputs for all of `x`; and for its first rows, outputs again, twice in training mode, and gradients."""
+    """Outputs for all of `x`; and for its first rows, outputs twice more, gradients and whether training is random."""
     original = _open(framework, model, weights)
-    x = x.reshape(len(x), *original.describe().input_shape)
+    network = original.describe()
+    x = x.reshape(len(x), *network.input_shape)
     first = x[: len(gradient_weights)]
 
     def outputs(rows: Array, training: bool = False) -> Array:
         return np.array(original.outputs(rows.copy(), training)).reshape(len(rows), -1)
 
+    # A mask that is shared by the batch may well repeat a few times.
+    trained, draws = outputs(first, training=True), DRAWS * network.model.has("dropout")
     return {
         "outputs": np.concatenate(
             [outputs(x[start : start + ROWS_AT_ONCE]) for start in range(0, len(x), ROWS_AT_ONCE)]
         ),
         "twice": np.stack([outputs(first) for _ in range(2)]),
         "gradients": original.input_gradient(first.copy(), gradient_weights).reshape(len(first), -1),
-        "training": np.stack([outputs(first, training=True) for _ in range(3)]),
+        "training_varies": np.array(any(not np.array_equal(trained, outputs(first, training=True)) for _ in range(draws))),
     }
 
 
 def write(host: Any, framework: str, network: Portable) -> dict[str, Array]:
     """The files of a port, as bytes. The weights are saved by the very code that will load them."""
-    porter = _porter(framework)
-    source = porter.source(network)
+    writer = entry_points(group="dropbench.writers")[framework].load()
+    source = writer.source(network)
     with TemporaryDirectory() as folder:
-        porter.save(run_file("written_model", str(Path(folder, "model.py")), source), network)
+        writer.save(run_file("written_model", str(Path(folder, "model.py")), source), network)
         files = {"model.py": source.encode()} | {path.name: path.read_bytes() for path in Path(folder).iterdir()}
     return {name: np.frombuffer(content, np.uint8) for name, content in files.items()}

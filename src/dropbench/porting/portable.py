@@ -92,10 +92,10 @@ class Chain:
             if self.weights[name].shape != shape:
                 owner = self.names[int(name.partition(".")[0])]
                 raise UsageError(
-                    f"layer {owner!r} has weights of shape {self.weights[name].shape} where {shape} is due; are they this model's?"
+                    f"layer {owner!r} cannot have weights of shape {self.weights[name].shape}; are they this model's?"
                 )
         lists = {name: tuple(getattr(self, name)) for name in ("names", "stuck_on", "stuck_off", "notes")}
         shape = input_shape or (model.inputs,)
         return Portable(
             model=model, weights=self.weights, input_shape=shape, flatten=self.flatten, final=self.final, **lists
-        )  # type: ignore[arg-type]
+        )

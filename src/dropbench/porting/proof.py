@@ -70,7 +70,7 @@ def _audit(side: Side, ran: dict[str, Array]) -> list[Check]:
             judged("inference_dropout", len(network.stuck_on) or random, 0, *cause, where=", ".join(network.stuck_on))
         )
         by_chance = all(layer.rate < 1 for layer in network.model.layers if isinstance(layer, Dropout))
-        constant = by_chance and not any(count_different(ran["training"][0], other) for other in ran["training"][1:])
+        constant = by_chance and not ran["training_varies"]
         off = f"{side.label}'s dropout never comes on in training", "pass the training mode on to it"
         if constant and not network.stuck_off and not np.ptp(ran["outputs"], axis=0).any():
             checks.append(
@@ -103,10 +103,8 @@ def prove(
     structure = check_structure(*sides)
     checks[1][:0] = structure
     if any(check.status == "fail" and check.check.startswith("inference") for own in checks for check in own):
-        cause = "a model's outputs are random, so they cannot be compared"
-        checks[1] += [
-            Check(check=name, status="skipped", cause=cause) for name in ("same_predictions", "same_gradients")
-        ]
+        why = "a model's outputs are random, so they cannot be compared"
+        checks[1] += [Check(check=name, status="skipped", cause=why) for name in ("same_predictions", "same_gradients")]
         return checks, []
     limits, firsts = [], []
     for side, own, found in zip(sides, ran, checks, strict=True):
@@ -138,7 +136,7 @@ def prove(
             Check(check="same_gradients", status="skipped", cause="every row has a ReLU within rounding of its kink")
         )
     notes = [
-        f"Outputs were compared on {len(delta)} generated rows, and gradients on the {smooth.sum()} of them that are clear of every kink."
+        f"Outputs were compared on {len(delta)} generated rows, and gradients on {smooth.sum()} clear of every kink."
     ]
     if own_rows := len(x) - len(delta):
         same = np.count_nonzero(np.equal(*(each[len(delta) :].argmax(1) for each in outputs)))

@@ -4,14 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
-from dropbench.adapter import Batch
-from dropbench.reference import layers, losses, optimizers
+from dropbench.reference import departures, layers, optimizers
 from dropbench.reference.network import Formula, Reference
-from dropbench.reference.optimizers import State, Step
-from dropbench.reference.rounding import Rounded, Values, value_of
-from dropbench.spec import Activation, BatchNorm, Model
+from dropbench.spec import Model
 
 
 @dataclass(frozen=True)
@@ -40,109 +35,6 @@ def _has(kind: str) -> Callable[[Model], bool]:
     return lambda model: model.has(kind) or kind in (model.task, model.optimizer.kind)
 
 
-def _dropout(forward: Formula, backward: Formula) -> dict[str, Formula]:
-    """Dropout whose factors, as functions of the mask and the rate, differ between the two passes."""
-    return {"dropout": lambda rate, x, kept: layers.elementwise(x * forward(kept, rate), lambda: backward(kept, rate))}
-
-
-def _inverted(kept: Values, rate: Values) -> Values:
-    return kept / (1 - rate)
-
-
-def _tanh_gelu(layer: Activation, x: Values) -> tuple[Values, layers.Backward]:
-    if layer.kind != "gelu":
-        return layers.activation(layer, x)
-    root = np.sqrt(2 / np.pi)
-    curve = np.tanh(root * (x + 0.044715 * x * x * x))
-    slope = 0.5 + 0.5 * curve + 0.5 * x * (1 - curve * curve) * root * (1 + 3 * 0.044715 * x * x)
-    return layers.elementwise(0.5 * x * (1 + curve), lambda: slope)
-
-
-def _unbiased_variance(momentum: Values, x: Values, own: layers.Roles) -> layers.Roles:
-    variance = layers.moments(x)[1] * (x.shape[-2] / (x.shape[-2] - 1))
-    return layers.running_statistics(momentum, x, own) | {
-        "variance": optimizers.average(own["variance"], variance, momentum)
-    }
-
-
-def _scale_ignored(layer: BatchNorm, x: Values, own: layers.Roles, training: bool) -> tuple[Values, layers.Backward]:
-    output, backward = layers.batch_norm(layer, x, {role: own[role] for role in own if role != "scale"}, training)
-    untrained = {"scale": Rounded(np.zeros(own["scale"].shape))} if "scale" in own else {}
-    return output, lambda delta: (backward(delta)[0], backward(delta)[1] | untrained)
-
-
-def _transposed(x: Values, own: layers.Roles) -> tuple[Values, layers.Backward]:
-    inputs, units = own["weight"].shape[-2:]
-    if inputs != units:
-        return layers.dense(x, own)
-    output, backward = layers.dense(x, own | {"weight": own["weight"].swapaxes(-1, -2)})
-
-    def transposed_backward(delta: Values) -> tuple[Any, layers.Roles]:
-        of_input, gradients = backward(delta)
-        return of_input, gradients | {"weight": gradients["weight"].swapaxes(-1, -2)}
-
-    return output, transposed_backward
-
-
-def _shares(shares: Callable[[Model, Batch], Any]) -> dict[str, Formula]:
-    return {"loss": lambda model, scores, batch: losses.loss(model, scores, batch._replace(share=shares(model, batch)))}
-
-
-def _padded(model: Model, batch: Batch) -> Any:
-    return np.bincount(np.arange(model.batch_size) % batch.share.shape[-1]) / model.batch_size
-
-
-def _squashed_twice(model: Model, scores: Values, batch: Batch) -> tuple[Values, Values]:
-    squashed = layers.sigmoid(scores) if model.task == "binary" else np.exp(losses.log_softmax(scores))
-    loss, delta = losses.loss(model, squashed, batch)
-    rest = delta * squashed if model.task == "binary" else (delta * squashed).sum(-1, keepdims=True)
-    return loss, squashed * (delta - rest)
-
-
-def _broadcast_targets(model: Model, scores: Values, batch: Batch) -> tuple[Values, Values]:
-    # Each score meets every target, which is the mean target plus, for the squared error, their variance.
-    mean = Rounded(batch.y).mean(-2, keepdims=True)
-    loss, delta = losses.loss(model, scores, batch._replace(y=mean))  # type: ignore[arg-type]
-    return loss + (batch.y.var((-2, -1), dtype=float) if model.task == "regression" else 0), delta
-
-
-def _wrong_gradient_at_zero(model: Model, scores: Values, batch: Batch) -> tuple[Values, Values]:
-    loss, delta = losses.loss(model, scores, batch)
-    return loss, delta - 0.5 * (value_of(scores) == 0) * batch.share[..., None]
-
-
-def _rate_outside(step: Step, gradient: Values, state: State) -> tuple[Values, State]:
-    previous = optimizers.learning_rate(step.model, max(0, step.index - 1), step.number)
-    return optimizers.sgd(step, gradient, {"velocity": state.get("velocity", 0.0) * step.rate / previous})
-
-
-def _adam_epsilon_after(step: Step, gradient: Values, state: State) -> tuple[Values, State]:
-    state = optimizers.adam_moments(step, gradient, state)
-    first, second = optimizers.bias_corrections(step)
-    return step.rate / first * state["first"] / (np.sqrt(state["second"]) / second + step.setting("epsilon")), state
-
-
-def _adam_uncorrected(step: Step, gradient: Values, state: State) -> tuple[Values, State]:
-    state = optimizers.adam_moments(step, gradient, state)
-    return step.rate * state["first"] / (np.sqrt(state["second"]) + step.setting("epsilon")), state
-
-
-def _rmsprop_epsilon_outside(step: Step, gradient: Values, state: State) -> tuple[Values, State]:
-    state = optimizers.rmsprop(step, gradient, state)[1]
-    return step.rate * gradient / (np.sqrt(state["second"]) + step.setting("epsilon")), state
-
-
-def _max_norm_epsilon(weight: Values, limit: float) -> Values:
-    length = np.sqrt(np.square(weight).sum(-2, keepdims=True))
-    return optimizers.max_norm(weight, limit) * (length / (length + 1e-7))
-
-
-def _scheduled(shift: int) -> dict[str, Formula]:
-    return {
-        "learning_rate": lambda model, index, number: optimizers.learning_rate(model, max(0, index + shift), number)
-    }
-
-
 CONVENTIONS = {
     "dropout_off": Convention(
         "trains with dropout off",
@@ -160,19 +52,19 @@ CONVENTIONS = {
         "does not scale the values that dropout keeps",
         "multiply them by 1 / (1 - rate)",
         _has("dropout"),
-        _dropout(lambda kept, _: kept, lambda kept, _: kept),
+        departures.dropout(lambda kept, _: kept, lambda kept, _: kept),
     ),
     "backward_without_mask": Convention(
         "does not apply dropout's mask in the backward pass",
         "multiply the gradient by the forward pass's mask and scale",
         _has("dropout"),
-        _dropout(_inverted, lambda *_: 1.0),
+        departures.dropout(departures.inverted, lambda *_: 1.0),
     ),
     "backward_without_scale": Convention(
         "does not scale dropout's gradient",
         "multiply the gradient by 1 / (1 - rate) too",
         _has("dropout"),
-        _dropout(_inverted, lambda kept, _: kept),
+        departures.dropout(departures.inverted, lambda kept, _: kept),
     ),
     "mask_not_shared": Convention(
         "does not share the mask along the axis that the spec names",
@@ -184,10 +76,10 @@ CONVENTIONS = {
         "uses a square matrix transposed",
         "weights come as (inputs, units); PyTorch and MXNet store (units, inputs)",
         _has("dense"),
-        {"dense": _transposed},
+        {"dense": departures.transposed},
     ),
     "tanh_gelu": Convention(
-        "approximates GELU with tanh", "use the exact form", _has("gelu"), {"activation": _tanh_gelu}
+        "approximates GELU with tanh", "use the exact form", _has("gelu"), {"activation": departures.tanh_gelu}
     ),
     "batch_norm_momentum_reversed": Convention(
         "gives batch norm's momentum to the new value",
@@ -199,13 +91,13 @@ CONVENTIONS = {
         "keeps an unbiased running variance, as PyTorch does",
         "declare the convention unbiased_running_variance",
         _has("batch_norm"),
-        {"running_statistics": _unbiased_variance},
+        {"running_statistics": departures.unbiased_variance},
     ),
     "batch_norm_scale_ignored": Convention(
         "ignores batch norm's stored scale (gamma)",
         "turn fix_gamma off",
         _has("batch_norm"),
-        {"batch_norm": _scale_ignored},
+        {"batch_norm": departures.scale_ignored},
     ),
     "batch_norm_mode_reversed": Convention(
         "runs batch norm in the wrong mode",
@@ -217,31 +109,31 @@ CONVENTIONS = {
         "applies softmax or sigmoid before a loss that applies it again",
         "give the loss raw scores",
         lambda model: model.task != "regression",
-        {"loss": _squashed_twice},
+        {"loss": departures.squashed_twice},
     ),
     "broadcast_targets": Convention(
         "broadcasts targets of shape (n,) against outputs of shape (n, 1)",
         "give both one shape",
         lambda model: model.task != "multiclass",
-        {"loss": _broadcast_targets},
+        {"loss": departures.broadcast_targets},
     ),
     "gradient_at_zero": Convention(
         "gives binary cross-entropy the gradient -y at a score of 0, as Gluon's loss does",
         "compute softrelu(score) - score * y",
         _has("binary"),
-        {"loss": _wrong_gradient_at_zero},
+        {"loss": departures.wrong_gradient_at_zero},
     ),
     "summed_loss": Convention(
         "does not divide by the batch size",
         "take the mean over the batch",
         _has("dense"),
-        _shares(lambda _, batch: 1.0 * (batch.share > 0)),
+        departures.with_shares(lambda _, batch: 1.0 * (batch.share > 0)),
     ),
     "divided_twice": Convention(
         "divides by the batch size twice",
         "divide in the loss or in the optimizer's step, not both",
         _has("dense"),
-        _shares(lambda _, batch: batch.share.astype(float) ** 2),
+        departures.with_shares(lambda _, batch: batch.share.astype(float) ** 2),
     ),
     "optimizer_divides": Convention(
         "divides the gradient by the batch size again in the optimizer, as Gluon's step(n) does",
@@ -259,22 +151,25 @@ CONVENTIONS = {
         "halves the loss, as Gluon's L2Loss does",
         "use the whole squared error",
         _has("dense"),
-        _shares(lambda _, batch: batch.share / 2),
+        departures.with_shares(lambda _, batch: batch.share / 2),
     ),
     "short_batch_weighted_as_full": Convention(
         "weights a short last batch as a full one",
         "divide by the rows that the batch really has",
         _has("dense"),
-        _shares(lambda model, batch: (batch.share > 0) / model.batch_size),
+        departures.with_shares(lambda model, batch: (batch.share > 0) / model.batch_size),
     ),
     "short_batch_padded": Convention(
-        "pads a short last batch with repeated rows", "train on the rows given", _has("dense"), _shares(_padded)
+        "pads a short last batch with repeated rows",
+        "train on the rows given",
+        _has("dense"),
+        departures.with_shares(departures.padded),
     ),
     "momentum_rate_outside": Convention(
         "keeps the learning rate outside the velocity, as PyTorch does, which differs under a schedule",
         "rescale the velocity by old rate / new rate, or declare the convention momentum_rate_outside",
         lambda model: model.optimizer.momentum and model.optimizer.schedule,
-        {"sgd": _rate_outside},
+        {"sgd": departures.rate_outside},
     ),
     "other_nesterov": Convention(
         "has Nesterov momentum switched the other way",
@@ -286,19 +181,19 @@ CONVENTIONS = {
         "adds Adam's epsilon after bias correction, as PyTorch does",
         "divide epsilon by sqrt(1 - beta2^t) at each step, or declare the convention adam_epsilon_after",
         _has("adam"),
-        {"adam": _adam_epsilon_after},
+        {"adam": departures.adam_epsilon_after},
     ),
     "adam_uncorrected": Convention(
         "leaves out Adam's bias correction",
         "multiply the rate by sqrt(1 - beta2^t) / (1 - beta1^t)",
         _has("adam"),
-        {"adam": _adam_uncorrected},
+        {"adam": departures.adam_uncorrected},
     ),
     "rmsprop_epsilon_outside": Convention(
         "adds RMSprop's epsilon outside the root, as PyTorch does",
         "declare the convention rmsprop_epsilon_outside",
         _has("rmsprop"),
-        {"rmsprop": _rmsprop_epsilon_outside},
+        {"rmsprop": departures.rmsprop_epsilon_outside},
     ),
     "other_decay": Convention(
         "swaps coupled decay (L2 in the gradient) and decoupled decay",
@@ -328,19 +223,19 @@ CONVENTIONS = {
         "divides by the norm plus 1e-7 in max-norm, as Keras' MaxNorm does",
         "declare the convention max_norm_epsilon",
         lambda model: model.optimizer.max_norm,
-        {"max_norm": _max_norm_epsilon},
+        {"max_norm": departures.max_norm_epsilon},
     ),
     "schedule_early": Convention(
         "runs the schedule one step early, as when counting from 1 like MXNet",
         "give the first update the full rate",
         lambda model: model.optimizer.schedule,
-        _scheduled(1),
+        departures.scheduled(1),
     ),
     "schedule_late": Convention(
         "runs the schedule one step late",
         "advance it after every update",
         lambda model: model.optimizer.schedule,
-        _scheduled(-1),
+        departures.scheduled(-1),
     ),
     "schedule_ignored": Convention(
         "keeps the learning rate constant",

@@ -56,7 +56,7 @@ class Reference:
 
     def gradients(self, backwards: list[Backward], delta: Values) -> Roles:
         """The weights' gradients, from the last layer to the first."""
-        gradients = {}
+        gradients: Roles = {}
         first = int(next(iter(self.model.shapes)).partition(".")[0])
         for index in reversed(range(first, len(backwards))):
             of_input, of_weights = backwards[index](delta)

@@ -55,7 +55,7 @@ class Rounded(NDArrayOperatorsMixin):
     def mean(self, axis: int, keepdims: bool = False) -> "Rounded":
         return self.sum(axis, keepdims) / self.shape[axis]
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:  # type: ignore[override]
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
         if method != "__call__" or options:
             return NotImplemented
         given = [operand if isinstance(operand, Rounded) else Rounded(operand) for operand in operands]

@@ -1,15 +1,14 @@
 """The report's questions, answered in sentences that are computed from the results."""
 
 import re
-from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 import pandas as pd
 
 from dropbench import statistics
+from dropbench.reporting.phrases import METRICS, counted, figures, listed, points, score, seconds, sentence
 from dropbench.results import ALL, Results
 
-METRICS = {"accuracy": "accuracy", "balanced_accuracy": "balanced accuracy", "r2": "R²"}
 INFERENCE_CHECKS = ("inference_dropout", "inference_repeat", "inference_no_dropout")
 QUICK = "Quick run: training was cut to a twentieth of its epochs, so these are not the experiments' real scores."
 
@@ -27,44 +26,6 @@ class Failure(NamedTuple):
     fix: str
     evidence: str
     count: int  # type: ignore[assignment]
-
-
-def listed(words: Iterable[str]) -> str:
-    *first, last = list(dict.fromkeys(words)) or [""]
-    return f"{', '.join(first)} and {last}" if first else last
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def sentence(text: str) -> str:
-    """With a full stop, and a capital unless it begins with a file's or a function's name."""
-    text = text[:1].upper() + text[1:] if re.match(r"[a-z]+[ ,]", text) else text
-    return text.rstrip(".") + "." if text else ""
-
-
-def score(value: float, metric: str, digits: int = 1) -> str:
-    return "–" if pd.isna(value) else f"{value:.3f}" if metric == "r2" else f"{value:.{digits}%}"
-
-
-def points(value: float, metric: str, digits: int = 1) -> str:
-    return f"{value:+.3f}" if metric == "r2" else f"{100 * value:+.{digits}f}"
-
-
-def seconds(value: float) -> str:
-    if pd.isna(value):
-        return "–"
-    unit, factor = ("s", 1) if value >= 0.1 else ("ms", 1e3) if value >= 1e-3 else ("µs", 1e6)
-    return f"{value * factor:,.0f} {unit}" if value * factor >= 100 else f"{value * factor:.3g} {unit}"
-
-
-def figures(check: Any) -> str:
-    return (
-        ""
-        if pd.isna(check.measured) or pd.isna(check.limit)
-        else f"{check.measured:.3g} against a limit of {check.limit:.3g}"
-    )
 
 
 def failures(results: Results) -> list[Failure]:
@@ -195,7 +156,8 @@ def _effects(results: Results) -> Answer:
 def _comparisons(results: Results, effects: pd.DataFrame) -> Answer:
     question = "Does dropout help?"
     rates = {
-        key: [layer for layer in model.layers if layer.kind == "dropout"] for key, model in results.networks.items()
+        key: [layer for layer in model.layers if layer.kind == "dropout"]
+        for key, model in results.stored.networks.items()
     }
     if any(rates[row.experiment, row.variant] == rates[row.experiment, row.control] for row in effects.itertuples()):
         question = "Which changes help?"
@@ -210,10 +172,9 @@ def _comparisons(results: Results, effects: pd.DataFrame) -> Answer:
             else f" against {row.control}"
         )
         note = ", one seed" if "not other seeds" in row.covers else ""
-        details.append(
-            f"{row.experiment}, {row.variant}{against}: {_effect(row, results.manifest.data[row.experiment].metric)}{note}."
-        )
-    rest = "; elsewhere no effect can be told from chance" * (effects.verdict == "not distinguishable").any()
+        found = _effect(row, results.manifest.data[row.experiment].metric)
+        details.append(f"{row.experiment}, {row.variant}{against}: {found}{note}.")
+    rest = "; elsewhere no effect can be told from chance" * ("not distinguishable" in set(effects.verdict))
     subject = "It" if question.startswith("Does") else "A change"
     return Answer(
         question,
@@ -242,10 +203,10 @@ def _choice(results: Results, effects: pd.DataFrame) -> Answer:
         )
         details.insert(0, f"The nearest is {prefix}{best.variant}, at {_effect(best, metric)}.")
     if scores := results.paired(name, variants):
-        trivial = results.models.baseline_score.mean()
+        chosen, trivial = statistics.score_after_choosing(scores), results.models.baseline_score.mean()
         guess = "predicting the mean" if metric == "r2" else "guessing the most common class"
         details.append(
-            f"With the {noun} chosen on other rows, {METRICS[metric]} is {score(statistics.score_after_choosing(scores), metric)}; "
+            f"With the {noun} chosen on other rows, {METRICS[metric]} is {score(chosen, metric)}; "
             f"{guess} gives {score(trivial, metric)}."
         )
     details.append(f"The intervals allow for {counted(len(effects), 'comparison')}, and cover {best.covers}.")
@@ -269,7 +230,7 @@ def _speed(results: Results) -> Answer:
             # The ratios are paired round by round, against the fastest of all that were timed.
             if rest and all(each.ratio_low > first.ratio_high for each in rest):
                 lead = rest[0].step_seconds / first.step_seconds
-                winners.append(f"{first.framework} on {name} ({lead:.{1 + (lead < 1.1)}f}× the next)")
+                winners.append(f"{first.framework} on {name} ({lead:.{2 if lead < 1.1 else 1}f}× the next)")
             elif rest:
                 text += "; too close to call"
         left_out = f" ({listed(timed.framework[failed])} failed parity, and is not ranked)" if failed.any() else ""

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from dropbench.reference.network import Reference
-from dropbench.reporting.answers import METRICS
+from dropbench.reporting.phrases import METRICS
 from dropbench.results import ALL, Results
 
 Chart = dict[str, Any]
@@ -167,13 +167,13 @@ class Charts:
         keys = [key for key in self.results.scores if key[:2] == (self.name, variant)]
         if self.data.features != 2 or not self.data.classes or not keys:
             return None
-        data, model = self.results.data(self.name), self.results.networks[self.name, variant]
+        data, model = self.results.stored.data(self.name), self.results.stored.networks[self.name, variant]
         low, high = np.nanmin(data["x"], axis=0), np.nanmax(data["x"], axis=0)
         low, high = low - (high - low) / 10, high + (high - low) / 10
         grid = np.stack(np.meshgrid(*np.linspace(low, high, 130).T), axis=-1)
         edges = []
         for key in keys:
-            stored, place = self.results.find_model(key, 0, 0, "weights", "scaling", "tested")
+            stored, place = self.results.stored.find_model(key, 0, 0, "weights", "scaling", "tested")
             scaling = {name: array[place] for name, array in stored["scaling"].items()}
             x = ((grid - scaling.get("x_shift", 0)) * scaling.get("x_scale", 1)).astype(np.float32)
             weights = {name: array[place] for name, array in stored["weights"].items()}
@@ -202,7 +202,7 @@ class Charts:
             pd.DataFrame({"framework": job.framework, "ratio": stored["ratios"].max(1)})
             .rename_axis("step")
             .reset_index()
-            for job, stored in self.results.stored("verify", "ratios")
+            for job, stored in self.results.stored.of_kind("verify", "ratios")
             if job.experiment == self.name and len(stored.get("ratios", ()))
         ]
         if not steps:
@@ -217,7 +217,10 @@ class Charts:
         )
         table["ratio"] = table.ratio.clip(*RATIO_RANGE)
         y = number(
-            "ratio", "error / limit", type="log", domain=[min(0.1, table.ratio.min()), max(2.0, table.ratio.max())]
+            "ratio",
+            "error / limit",
+            type="log",
+            domain=[min(0.1, float(table.ratio.min())), max(2.0, float(table.ratio.max()))],
         )
         line = mark(
             "line",
@@ -230,7 +233,10 @@ class Charts:
 
     def times(self) -> Chart | None:
         rows = self.own(self.results.timings).drop_duplicates("framework", keep="last")
-        if rows.empty or (model := self.results.networks.get((self.name, variant := rows.variant.iloc[0]))) is None:
+        if (
+            rows.empty
+            or (model := self.results.stored.networks.get((self.name, variant := rows.variant.iloc[0]))) is None
+        ):
             return None
         steps = model.steps_per_epoch * self.experiment.recipe(variant).training.epochs
         phases = {

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 import pandas as pd
 
-from dropbench.reporting import answers
+from dropbench.reporting import answers, phrases
 from dropbench.results import Results
 
 TABLES = {
@@ -82,7 +82,7 @@ def junit(results: Results) -> bytes:
         for check in checks.itertuples():
             where = _xml(f"{framework}.{check.experiment}.{check.variant}")
             case = ElementTree.SubElement(suite, "testcase", classname=where, name=f"{check.check}[{check.subject}]")
-            message = _xml("; ".join(filter(None, (check.cause, check.fix, check.where, answers.figures(check)))))
+            message = _xml("; ".join(filter(None, (check.cause, check.fix, check.where, phrases.figures(check)))))
             if check.status == "convention":
                 ElementTree.SubElement(case, "system-out").text = f"by a declared convention: {message}"
             elif check.status != "pass":

@@ -21,7 +21,7 @@ def found_history() -> Path | None:
 
 
 def read_history(folder: Path) -> pd.DataFrame:
-    """A row for each measured value, oldest commit first, with NaN where it failed. `step` marks the commits at which asv detects a change."""
+    """Each value, oldest commit first, with NaN where it failed. `step` marks the changes that asv detects."""
     try:
         from asv.step_detect import detect_steps
     except ModuleNotFoundError:

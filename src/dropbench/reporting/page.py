@@ -15,7 +15,7 @@ import platformdirs
 from PIL import Image
 
 from dropbench.checks.verdicts import DESCRIPTIONS
-from dropbench.reporting import answers, exports
+from dropbench.reporting import answers, exports, phrases
 from dropbench.reporting.charts import Charts, colours
 from dropbench.reporting.history import found_history, history_charts, read_history
 from dropbench.results import Results, worst_status
@@ -37,7 +37,7 @@ def templates() -> jinja2.Environment:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.filters |= {
-        name: getattr(answers, name) for name in ("score", "points", "seconds", "figures", "sentence", "counted")
+        name: getattr(phrases, name) for name in ("score", "points", "seconds", "figures", "sentence", "counted")
     }
     environment.filters |= {"png": _png, "boxes": _boxes}
     environment.tests["known"] = pd.notna
@@ -86,7 +86,7 @@ def write_report(folder: Path, history: Path | None = None) -> Results:
             grid=_grid(results),
             is_sweep=answers.is_sweep(results),
             descriptions=DESCRIPTIONS,
-            metrics=answers.METRICS,
+            metrics=phrases.METRICS,
             matrices={name: _matrices(results, name) for name in experiments},
             largest_matrix=LARGEST_MATRIX,
             misread={name: _misread(results, name) for name in experiments},
@@ -150,7 +150,7 @@ def _misread(results: Results, experiment: str) -> dict[str, Any] | None:
     if not keys:
         return None
     key = next(key for key in keys if key[1] == keys[-1][1])
-    found = results.find_model(key, 0, 0, "misread")[0]["misread"]
+    found = results.stored.find_model(key, 0, 0, "misread")[0]["misread"]
     examples = list(zip(*(found.get(part, ()) for part in ("images", "true", "predicted")), strict=True))
     return {"variant": key[1], "framework": key[2], "examples": examples} if examples else None
 

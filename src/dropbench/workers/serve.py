@@ -50,7 +50,7 @@ def load_adapter(target: str, source: str | None) -> type[Adapter]:
 
 
 def code_digest(folders: list[Path], source: str | None) -> str:
-    """Identifies the code that trains: this package, a user's adapter and the modules that it imports from beside it."""
+    """Identifies the code that trains: this package, a user's adapter and what that imports from beside it."""
     files = {file for folder in folders for file in folder.rglob("*.py")}
     if source is not None:
         beside = Path(str(sys.modules["user_adapter"].__file__)).parent
@@ -79,7 +79,7 @@ def start(target: str, source: str | None, device: str) -> tuple[type[Adapter], 
 
 @cache
 def job_function(name: str) -> Callable[..., Any]:
-    return validate_call(resolve_name(f"dropbench.{name}"), config=ConfigDict(arbitrary_types_allowed=True))
+    return validate_call(config=ConfigDict(arbitrary_types_allowed=True))(resolve_name(f"dropbench.{name}"))
 
 
 def describe(error: Exception) -> dict[str, Any]:

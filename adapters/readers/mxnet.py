@@ -3,7 +3,6 @@
 import json
 from ast import literal_eval
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import mxnet as mx
@@ -11,7 +10,7 @@ from mxnet import gluon, nd, sym
 
 from dropbench.errors import UsageError
 from dropbench.porting.portable import Chain, Original, Portable, refuse, setting
-from dropbench.spec import Activation, Array, BatchNorm, Dense, Dropout, Layer
+from dropbench.spec import Activation, Array, BatchNorm, Dense, Dropout
 
 MODELS = (gluon.Block, mx.mod.Module)
 # Output layers ignore the gradient that they are given. These operators compute the same outputs, and do not.
@@ -21,7 +20,6 @@ PLAIN_OUTPUTS = {
     "LogisticRegressionOutput": "sigmoid",
     "LinearRegressionOutput": "_copy",
 }
-ATTRIBUTES = {"scale": "gamma", "shift": "beta", "mean": "running_mean", "variance": "running_var"}
 
 
 def _true(text: str) -> bool:
@@ -30,13 +28,11 @@ def _true(text: str) -> bool:
 
 def _add_node(chain: Chain, node: dict, own: list[Array]) -> None:
     name, operator, given = node["name"], PLAIN_OUTPUTS.get(node["op"], node["op"]), node.get("attrs", {})
-    kind = given.get("act_type", "leaky") if operator in ("Activation", "LeakyReLU") else operator
+    kind: Any = given.get("act_type", "leaky") if operator in ("Activation", "LeakyReLU") else operator
     before_dense = not any(isinstance(layer, Dense) for layer in chain.layers)
     if kind == "FullyConnected":
         if own[0].ndim != 2 or len(own[0]) != int(given["num_hidden"]):
-            raise UsageError(
-                f"layer {name!r} has {given['num_hidden']} units, and weights of shape {own[0].shape}; are they this model's?"
-            )
+            raise UsageError(f"layer {name!r} cannot have weights of shape {own[0].shape}; are they this model's?")
         chain.add(name, Dense(units=len(own[0]), bias=len(own) > 1), weight=own[0].T, bias=own[1] if own[1:] else None)
     elif kind in ("relu", "tanh", "sigmoid", "gelu"):
         chain.add(name, Activation(kind=kind))
@@ -68,9 +64,10 @@ def _add_node(chain: Chain, node: dict, own: list[Array]) -> None:
     ):
         chain.flatten |= before_dense
     elif kind != "_copy":
+        settings = ", ".join(f"{key}={value}" for key, value in given.items() if not key.startswith("__"))
         refuse(
             name,
-            f"it is {operator}({', '.join(f'{key}={value}' for key, value in given.items() if not key.startswith('__'))})",
+            f"it is {operator}({settings})",
         )
 
 
@@ -85,7 +82,7 @@ class MXNetModel(Original):
             name.removeprefix("arg:").removeprefix("aux:"): array.copyto(mx.cpu()) for name, array in arrays.items()
         }
         self.graph = json.loads(symbol.tojson())
-        self.path = []  # from the input to the output, along each operator's first input
+        self.path: list[dict] = []  # from the input to the output, along each operator's first input
         index = self.graph["heads"][0][0]
         while (node := self.graph["nodes"][index])["op"] != "null":
             self.path.insert(0, node)
@@ -97,7 +94,7 @@ class MXNetModel(Original):
     def describe(self) -> Portable:
         if len(self.graph["heads"]) != 1:
             raise UsageError("the model has several outputs, which is not supported")
-        chain, used = Chain(), set()
+        chain, used = Chain(), set[str]()
         for node in self.path:
             others = (
                 [] if node["op"] in PLAIN_OUTPUTS else [self.graph["nodes"][index] for index, *_ in node["inputs"][1:]]
@@ -107,7 +104,7 @@ class MXNetModel(Original):
                 refuse(node["name"], f"this {node['op']} joins two values, or shares its weights")
             if lacking := [name for name in names if name not in self.arrays]:
                 raise UsageError(
-                    f"the weights file has no {lacking[0]!r}; give the one saved with this symbol, by export() or save_checkpoint()"
+                    f"the weights file has no {lacking[0]!r}; give the one that was exported with this symbol"
                 )
             used |= set(names)
             _add_node(chain, node, [self.arrays[name].asnumpy() for name in names])
@@ -191,65 +188,3 @@ def wrap(model: Any, weights: Path | None) -> Original:
             f"it must be hybridizable and hold trained weights: {' '.join(str(error).split())[:300]}"
         ) from None
     return MXNetModel(symbol if isinstance(symbol, sym.Symbol) else sym.Group(list(symbol)), arrays, model)
-
-
-TEMPLATE = '''"""A trained network for MXNet. `load()` gives it ready for inference; call it under `autograd.record()` to train."""
-
-from pathlib import Path
-
-import numpy as np
-
-vars(np).setdefault("bool", bool)  # MXNet 1.9 reads this alias, which NumPy 1.24 removed
-
-from mxnet.gluon import nn  # noqa: E402
-
-WEIGHTS = Path(__file__).with_name("model.params")
-
-
-def build():
-    model = nn.HybridSequential()
-    model.add(
-        {layers},
-    )
-    return model
-
-
-def load():
-    model = build()
-    model.load_parameters(str(WEIGHTS))
-    return model
-'''
-
-
-def _line(layer: Layer, inputs: int) -> str:
-    match layer:
-        case Dense():
-            return f"nn.Dense({layer.units}, in_units={inputs}{'' if layer.bias else ', use_bias=False'})"
-        case BatchNorm():
-            without = ", scale=False" * (not layer.scale) + ", center=False" * (not layer.shift)
-            return f"nn.BatchNorm(in_channels={inputs}, momentum={layer.momentum}, epsilon={layer.epsilon}{without})"
-        case Dropout():
-            shared = {None: "", "batch": ", axes=(0,)", "features": ", axes=(1,)"}[layer.shared_along]
-            return f"nn.Dropout({layer.rate}{shared})"
-        case _ if layer.kind == "leaky_relu":
-            return f"nn.LeakyReLU({layer.slope})"
-        case _:
-            return "nn.GELU()" if layer.kind == "gelu" else f'nn.Activation("{layer.kind}")'
-
-
-def source(network: Portable) -> str:
-    for name, layer in zip(network.names, network.model.layers, strict=True):
-        if isinstance(layer, Dropout) and layer.rate == 1:
-            raise UsageError(f"layer {name!r} drops at rate 1, where MXNet gives NaN; port to another framework")
-    lines = ["nn.Flatten()"] * network.flatten + list(map(_line, network.model.layers, network.model.widths))
-    lines += [f'nn.HybridLambda("{network.final}")'] * bool(network.final)
-    return TEMPLATE.format(layers=",\n        ".join(lines))
-
-
-def save(written: ModuleType, network: Portable) -> None:
-    model = written.build()
-    model.initialize()
-    for name, array in network.weights.items():
-        index, role = name.split(".")
-        getattr(model[int(index) + network.flatten], ATTRIBUTES.get(role, role)).set_data(nd.array(array.T))
-    model.save_parameters(str(written.WEIGHTS))

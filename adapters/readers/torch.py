@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -110,7 +109,7 @@ class Recorder(TorchFunctionMode):
         elif call in RESHAPES and (x.shape, result.shape) == ((ROWS, 1), (ROWS,)):
             chain.notes.append("its output has the shape (rows,), which a port gives as (rows, 1)")
         elif call in ("linear", "matmul", "mm"):
-            weight = given["weight"].T if call == "linear" else given.get("other", given.get("mat2"))
+            weight: Any = given["weight"].T if call == "linear" else given.get("other", given.get("mat2"))
             if weight.ndim != 2 or weight.data_ptr() in self.used:
                 refuse(name, "its weights are shared with another layer, or are not a matrix")
             self.used.append(weight.data_ptr())
@@ -130,11 +129,12 @@ class Recorder(TorchFunctionMode):
         elif call == "leaky_relu" and given["negative_slope"] >= 0:
             self._add(name, Activation(kind="leaky_relu", slope=setting(given["negative_slope"])))
         elif call == "batch_norm" and given["running_mean"] is not None:
-            parts = {"scale": given["weight"], "shift": given["bias"]}
+            parts: dict = {"scale": given["weight"], "shift": given["bias"]}
             layer = BatchNorm(
                 epsilon=setting(given["eps"]),
                 momentum=setting(1 - given["momentum"]),
-                **{role: parts[role] is not None for role in parts},
+                scale=parts["scale"] is not None,
+                shift=parts["shift"] is not None,
             )
             self._add(
                 name, layer, given["training"], mean=given["running_mean"], variance=given["running_var"], **parts
@@ -283,87 +283,3 @@ def wrap(model: nn.Module, weights: Path | None) -> Original:
         except RuntimeError as error:
             raise UsageError(f"{weights.name} does not fit the model: {' '.join(str(error).split())[:400]}") from None
     return TorchModel(model)
-
-
-UNIT_DROPOUT = '''
-
-class UnitDropout(nn.Dropout1d):
-    """Drops each unit for the whole batch."""
-
-    def forward(self, x):
-        return super().forward(x.T).T
-'''
-TEMPLATE = '''"""A trained network for PyTorch. `load()` gives it ready for inference; call `.train()` to go on training."""
-
-from pathlib import Path
-
-import torch
-from torch import nn
-
-WEIGHTS = Path(__file__).with_name("weights.pt")
-{helpers}
-
-def build():
-    return nn.Sequential(
-        {layers},
-    )
-
-
-def load():
-    model = build()
-    model.load_state_dict(torch.load(WEIGHTS, weights_only=True))
-    return model.eval()
-'''
-
-
-def _line(layer: Layer, inputs: int) -> str:
-    match layer:
-        case Dense():
-            return f"nn.Linear({inputs}, {layer.units}{'' if layer.bias else ', bias=False'})"
-        case BatchNorm():
-            affine = "" if layer.scale or layer.shift else ", affine=False"
-            return f"nn.BatchNorm1d({inputs}, eps={layer.epsilon}, momentum={setting(1 - layer.momentum)}{affine})"
-        case Dropout():
-            return {None: "nn.Dropout", "features": "nn.Dropout1d", "batch": "UnitDropout"}[
-                layer.shared_along
-            ] + f"({layer.rate})"
-        case _ if layer.kind == "leaky_relu":
-            return f"nn.LeakyReLU({layer.slope})"
-        case _:
-            return {"relu": "nn.ReLU()", "tanh": "nn.Tanh()", "sigmoid": "nn.Sigmoid()", "gelu": "nn.GELU()"}[
-                layer.kind
-            ]
-
-
-FROZEN = '''
-
-def frozen(layer, name):
-    """PyTorch's batch norm has both a scale and a shift, or neither. The one that is not wanted stays as it starts."""
-    getattr(layer, name).requires_grad_(False)
-    return layer
-'''
-
-
-def source(network: Portable) -> str:
-    lines = ["nn.Flatten()"] * network.flatten
-    for layer, inputs in zip(network.model.layers, network.model.widths, strict=False):
-        lines.append(_line(layer, inputs))
-        if isinstance(layer, BatchNorm) and layer.scale != layer.shift:
-            lines[-1] = f'frozen({lines[-1]}, "{"bias" if layer.scale else "weight"}")'
-    lines += {None: [], "softmax": ["nn.Softmax(dim=1)"], "log_softmax": ["nn.LogSoftmax(dim=1)"]}[network.final]
-    helpers = [
-        text
-        for start, text in (("UnitDropout", UNIT_DROPOUT), ("frozen", FROZEN))
-        if any(line.startswith(start) for line in lines)
-    ]
-    return TEMPLATE.format(helpers="".join(helpers), layers=",\n        ".join(lines))
-
-
-def save(written: ModuleType, network: Portable) -> None:
-    from ..torch import ATTRIBUTES
-
-    model = written.build()
-    for name, array in network.weights.items():
-        index, role = name.split(".")
-        getattr(model[int(index) + network.flatten], ATTRIBUTES.get(role, role)).data.copy_(torch.tensor(array.T))
-    torch.save(model.state_dict(), written.WEIGHTS)

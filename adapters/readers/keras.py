@@ -4,7 +4,6 @@ import json
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import h5py
@@ -15,7 +14,7 @@ from keras import layers
 
 from dropbench.errors import UsageError
 from dropbench.porting.portable import Chain, Original, Portable, refuse, setting
-from dropbench.spec import Activation, Array, BatchNorm, Dense, Dropout, Layer
+from dropbench.spec import Activation, Array, BatchNorm, Dense, Dropout
 
 MODELS = (keras.Model,)
 CONTAINERS = ("Sequential", "Functional", "Model")
@@ -97,7 +96,7 @@ def _add_layer(chain: Chain, layer: Any) -> None:
     if kind in ("Dense", "Activation"):
         _add_function(chain, name, layer.activation)
     elif kind == "BatchNormalization" and layer.axis in (-1, 1) and not getattr(layer, "renorm", False):
-        settings = {"epsilon": setting(layer.epsilon), "momentum": setting(layer.momentum)}
+        settings: dict = {"epsilon": setting(layer.epsilon), "momentum": setting(layer.momentum)}
         chain.add(name, BatchNorm(**settings, scale=layer.scale, shift=layer.center), **own)
     elif kind == "Dropout" and (shared := [size == 1 for size in (None, *(layer.noise_shape or [None]))[-2:]]) != [
         True,
@@ -201,64 +200,3 @@ def wrap(model: keras.Model, weights: Path | None) -> Original:
         except Exception as error:
             raise UsageError(f"{weights.name} does not fit the model: {' '.join(str(error).split())[:300]}") from None
     return KerasModel(model)
-
-
-TEMPLATE = '''"""A trained network for Keras. `load()` gives it ready for inference; compile and fit it to go on training."""
-
-from pathlib import Path
-
-import keras
-from keras import layers
-
-WEIGHTS = Path(__file__).with_name("model.weights.h5")
-
-
-def build():
-    return keras.Sequential(
-        [
-            {layers},
-        ]
-    )
-
-
-def load():
-    model = build()
-    model.load_weights(WEIGHTS)
-    return model
-'''
-
-
-def _line(layer: Layer) -> str:
-    match layer:
-        case Dense():
-            return f"layers.Dense({layer.units}{'' if layer.bias else ', use_bias=False'})"
-        case BatchNorm():
-            without = ", scale=False" * (not layer.scale) + ", center=False" * (not layer.shift)
-            return f"layers.BatchNormalization(momentum={layer.momentum}, epsilon={layer.epsilon}{without})"
-        case Dropout():
-            shared = {None: "", "batch": ", noise_shape=(1, None)", "features": ", noise_shape=(None, 1)"}[
-                layer.shared_along
-            ]
-            return f"layers.Dropout({layer.rate}{shared})"
-        case _ if layer.kind == "leaky_relu":
-            return f"layers.LeakyReLU(negative_slope={layer.slope})"
-        case _:
-            return f'layers.Activation("{layer.kind}")'
-
-
-def source(network: Portable) -> str:
-    lines = [
-        f"keras.Input({network.input_shape})",
-        *["layers.Flatten()"] * network.flatten,
-        *map(_line, network.model.layers),
-    ]
-    lines += [f'layers.Activation("{network.final}")'] * bool(network.final)
-    return TEMPLATE.format(layers=",\n            ".join(lines))
-
-
-def save(written: ModuleType, network: Portable) -> None:
-    model = written.build()
-    for name, array in network.weights.items():
-        index, role = name.split(".")
-        getattr(model.layers[int(index) + network.flatten], ATTRIBUTES[role]).assign(array)
-    model.save_weights(written.WEIGHTS)

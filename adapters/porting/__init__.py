@@ -1,1 +1,0 @@
-"""For each framework: `read` a file or `wrap` a live model of a type in `MODELS`; write a port's `source` and `save` it."""

@@ -1,0 +1,1 @@
+"""For each framework: the `source` of a port's model.py, and how to `save` its weights."""

@@ -1,0 +1,47 @@
+"""Numbers and lists as people read them."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import pandas as pd
+
+METRICS = {"accuracy": "accuracy", "balanced_accuracy": "balanced accuracy", "r2": "R²"}
+
+
+def listed(words: Iterable[str]) -> str:
+    *first, last = list(dict.fromkeys(words)) or [""]
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def sentence(text: str) -> str:
+    """With a full stop, and a capital unless it begins with a file's or a function's name."""
+    text = text[:1].upper() + text[1:] if re.match(r"[a-z]+[ ,]", text) else text
+    return text.rstrip(".") + "." if text else ""
+
+
+def score(value: float, metric: str, digits: int = 1) -> str:
+    return "–" if pd.isna(value) else f"{value:.3f}" if metric == "r2" else f"{value:.{digits}%}"
+
+
+def points(value: float, metric: str, digits: int = 1) -> str:
+    return f"{value:+.3f}" if metric == "r2" else f"{100 * value:+.{digits}f}"
+
+
+def seconds(value: float) -> str:
+    if pd.isna(value):
+        return "–"
+    unit, factor = ("s", 1) if value >= 0.1 else ("ms", 1e3) if value >= 1e-3 else ("µs", 1e6)
+    return f"{value * factor:,.0f} {unit}" if value * factor >= 100 else f"{value * factor:.3g} {unit}"
+
+
+def figures(check: Any) -> str:
+    return (
+        ""
+        if pd.isna(check.measured) or pd.isna(check.limit)
+        else f"{check.measured:.3g} against a limit of {check.limit:.3g}"
+    )
