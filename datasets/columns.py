@@ -129,7 +129,7 @@ def counts_rows(values: pd.Series, first: bool, named: bool) -> bool:
     if values.isna().any() or (values % 1).any() or len(values) < 10:
         return False
     distinct = values.nunique()
-    if values.max() - values.min() + 1 == distinct and (distinct == len(values) or (values.diff() == 1).mean() > 0.95):
+    if values.max() - values.min() + 1 == distinct == len(values) or (values.diff() == 1).mean() > 0.9:
         return True
     rising = distinct == len(values) and values.is_monotonic_increasing
     return first and (rising or (not named and distinct > 0.9 * len(values) and values.min() >= 10_000))

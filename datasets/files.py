@@ -174,6 +174,9 @@ def _named(grid: pd.DataFrame, data: Data, notes: list[str]) -> pd.DataFrame:
         headers = (grid == grid.iloc[0]).all(axis=1)
         notes += ["The header is repeated further down, and left out there."] * bool(headers.sum() > 1)
         grid = grid[~headers]
+        if len(grid) > 2 and not looks_numeric(grid.iloc[0]).any() and _words_over_numbers(grid.iloc[:2000]):
+            notes.append("The row under the header is left out, as it holds units or descriptions.")
+            grid = grid.iloc[1:]
     else:
         notes.append("The first row is read as data, as it looks like the others (see --header).")
     if len(grid) and (total := grid.iloc[-1].str.fullmatch(TOTALS) & ((grid == grid.iloc[-1]).sum() == 1)).any():
@@ -184,17 +187,24 @@ def _named(grid: pd.DataFrame, data: Data, notes: list[str]) -> pd.DataFrame:
     return table
 
 
+def _numeric_columns(grid: pd.DataFrame) -> pd.Series:
+    return grid.apply(lambda column: looks_numeric(column[~is_missing(column)]).mean() > 0.9)
+
+
+def _words_over_numbers(grid: pd.DataFrame) -> bool:
+    return bool((~looks_numeric(grid.iloc[0]) & ~is_missing(grid.iloc[0]) & _numeric_columns(grid.iloc[1:])).any())
+
+
 def _has_header(grid: pd.DataFrame) -> bool:
     first, rest = grid.iloc[0], grid.iloc[1:]
     words = ~looks_numeric(first) & ~is_missing(first)
-    numeric = rest.apply(lambda column: looks_numeric(column[~is_missing(column)]).mean() > 0.9)
     numbered = [cell for cell in first.iloc[:-1] if cell]
-    if (words & numeric).any() or (len(numbered) > 2 and numbered == list(map(str, range(len(numbered))))):
+    if _words_over_numbers(grid) or (len(numbered) > 2 and numbered == list(map(str, range(len(numbered))))):
         return True
     categories = words & (rest.nunique() <= len(rest) / 2)
     if (categories & (rest == first).any()).any() or not categories.any():
         return bool(words.all() and not categories.any())
-    if numeric.any():
+    if _numeric_columns(rest).any():
         raise UsageError("its first row could be column names or data; say which with --header or --no-header")
     return True
 

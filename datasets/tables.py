@@ -39,9 +39,10 @@ def load(data: Data) -> Dataset:
     usable = y >= 0 if classes else ~np.isnan(y)
     notes += [f"Rows left out, as they have no target: {np.count_nonzero(~usable):,}."] * (not usable.all())
     kept = {_column(table, name, "keep") for name in data.keep}
-    x = _features(table.drop(columns=target), decimal, named, kept, left_out, notes)[usable]
+    table = table[usable]
+    x = _features(table.drop(columns=target), decimal, named, kept, left_out, notes)
     y, train_rows = y[usable], train_rows and int(usable[:train_rows].sum())
-    groups = _groups(group, table[group][usable], train_rows) if group else None
+    groups = _groups(group, table[group], train_rows) if group else None
     if train_rows and classes and (unseen := set(y[train_rows:]) - set(y[:train_rows])):
         raise UsageError(
             f"the class {classes[unseen.pop()]!r} is in the test rows alone; mend its label, or remove those rows"

@@ -65,6 +65,7 @@ SAVED = {
     "thousands": TABLE.assign(size=TABLE["size"].map("{:,.2f}".format)).to_csv(index=False),
     "spaces": CLEAN.replace(",", ", "),
     "header twice": "\n".join([HEADER, *ROWS[:9], HEADER, *ROWS[9:]]),
+    "units": "\n".join([HEADER, "(mm),,years,", *ROWS]),
     "total": CLEAN + "Total,,12,\n",
     "no target": CLEAN + "1.5,Lyon,0.5,\n",
 }

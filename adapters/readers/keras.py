@@ -1,12 +1,9 @@
-"""Keras models. A file's layers are checked against a list before Keras reads it, so no stored code can run."""
+"""Keras models, read layer by layer."""
 
-import json
-import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import h5py
 import keras
 import numpy as np
 import tensorflow as tf
@@ -16,21 +13,9 @@ from dropbench.errors import UsageError
 from dropbench.porting.portable import Chain, Original, Portable, refuse, setting
 from dropbench.spec import Activation, Array, BatchNorm, Dense, Dropout
 
+from .keras_files import FUNCTIONS, LAYERS, load_file
+
 MODELS = (keras.Model,)
-CONTAINERS = ("Sequential", "Functional", "Model")
-LAYERS = (
-    "InputLayer",
-    "Dense",
-    "Dropout",
-    "BatchNormalization",
-    "Activation",
-    "ReLU",
-    "LeakyReLU",
-    "Softmax",
-    "Flatten",
-    "Identity",
-)
-FUNCTIONS = ("linear", "relu", "leaky_relu", "tanh", "sigmoid", "gelu", "softmax", "log_softmax")
 ATTRIBUTES = {
     "weight": "kernel",
     "bias": "bias",
@@ -120,8 +105,8 @@ def _add_layer(chain: Chain, layer: Any) -> None:
 
 
 class KerasModel(Original):
-    def __init__(self, model: keras.Model) -> None:
-        self.model = model
+    def __init__(self, model: keras.Model, stuck_off: list[str]) -> None:
+        self.model, self.stuck_off = model, stuck_off
 
     def describe(self) -> Portable:
         steps, chain = list(_chain_of(self.model)), Chain()
@@ -135,11 +120,12 @@ class KerasModel(Original):
             _add_layer(chain, layer)
             if len(shape) > 1 and not chain.flatten and not elementwise:
                 refuse(layer.name, f"its input has the shape {shape}; flatten it first")
+        chain.stuck_off = self.stuck_off
         return chain.portable(shape)
 
     def outputs(self, x: Array, training: bool = False) -> Array:
         before = [np.array(variable) for variable in self.model.weights]
-        # A layer called with training=True shows only when the mode is not forced on it, and some only in `predict`.
+        # A layer that was called with training=True shows it only when no mode is forced on the model.
         outputs = self.model(x, training=True) if training else self.model(x)
         for variable, array in zip(self.model.weights, before, strict=True):
             variable.assign(array)
@@ -153,50 +139,22 @@ class KerasModel(Original):
         return tape.gradient(outputs, given, tf.constant(weights)).numpy()
 
 
-def _check_config(config: dict) -> None:
-    kind, settings = config["class_name"], config["config"]
-    if kind in CONTAINERS:
-        for layer in settings if isinstance(settings, list) else settings["layers"]:
-            _check_config(layer)
-    elif kind not in LAYERS:
-        refuse(settings.get("name", kind), f"it is a {kind}")
-    elif (
-        isinstance(activation := settings.get("activation", "linear"), dict) and activation.get("class_name") in LAYERS
-    ):
-        _check_config(activation)
-    elif activation not in FUNCTIONS:
-        refuse(settings["name"], f"its activation is {activation if isinstance(activation, str) else 'custom code'}")
-    if '"__lambda__"' in json.dumps(settings):
-        refuse(settings["name"], "it holds code")
-
-
 def read(path: Path, weights: Path | None) -> Original:
-    try:
-        if h5py.is_hdf5(path):
-            with h5py.File(path, "r") as file:
-                if "model_config" not in file.attrs:
-                    raise UsageError(
-                        "it holds weights at most, and no architecture; give the file that model.save() writes"
-                    )
-                _check_config(json.loads(file.attrs["model_config"]))
-        else:
-            with zipfile.ZipFile(path) as archive:
-                _check_config(json.loads(archive.read("config.json")))
-        model = keras.saving.load_model(path, compile=False, safe_mode=True)
-    except UsageError:
-        raise
-    except Exception as error:
-        raise UsageError(f"it is truncated, or is not a Keras model: {' '.join(str(error).split())[:300]}") from None
-    return wrap(model, weights)
+    model, stuck_off = load_file(path)
+    return KerasModel(_with_weights(model, weights), stuck_off)
 
 
 def wrap(model: keras.Model, weights: Path | None) -> Original:
     if keras.backend.backend() != "tensorflow":
         raise UsageError("a live Keras model must be on TensorFlow; save it as .keras, and give the file")
+    return KerasModel(_with_weights(model, weights), [])
+
+
+def _with_weights(model: keras.Model, weights: Path | None) -> keras.Model:
     if weights:
         model = keras.models.clone_model(model)
         try:
             model.load_weights(weights)
         except Exception as error:
             raise UsageError(f"{weights.name} does not fit the model: {' '.join(str(error).split())[:300]}") from None
-    return KerasModel(model)
+    return model

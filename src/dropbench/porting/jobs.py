@@ -77,7 +77,9 @@ def exercise(
         ),
         "twice": np.stack([outputs(first) for _ in range(2)]),
         "gradients": original.input_gradient(first.copy(), gradient_weights).reshape(len(first), -1),
-        "training_varies": np.array(any(not np.array_equal(trained, outputs(first, training=True)) for _ in range(draws))),
+        "training_varies": np.array(
+            any(not np.array_equal(trained, outputs(first, training=True)) for _ in range(draws))
+        ),
     }
 
 

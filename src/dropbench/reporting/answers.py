@@ -147,6 +147,8 @@ def _effect(row: Any, metric: str) -> str:
 def _effects(results: Results) -> Answer:
     effects, question = results.effects[results.effects.framework == ALL], "Does dropout help?"
     if effects.empty:
+        if not any(experiment.controls() for experiment in results.manifest.experiments.values()):
+            return Answer(question, "open", "Not asked: there is one variant, and no control.", [])
         return Answer(question, "open", "Unknown: no two variants were trained and passed their checks.", [])
     answer = _choice(results, effects) if is_sweep(results) else _comparisons(results, effects)
     # Dropout slows learning, so a short run is biased against it.
