@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pandas as pd
@@ -21,21 +22,20 @@ THRESHOLDS = {
     "": (1.5, 0),
 }
 ATTEMPTS = 3
+REUSE_SECONDS = 3600  # for which the base's figures stand; a slowdown is always confirmed by measuring both again
 KEY = ["benchmark", "framework", "case", "environment", "unit"]
 
 
-def measure(commit: str) -> pd.Series:
+def measure(commit: str, reuse_seconds: float = 0) -> pd.Series:
     """Each benchmark's value, with NaN where it failed."""
-    started = Path(".asv", "started")
-    started.parent.mkdir(exist_ok=True)
-    started.touch()
-    subprocess.run(["asv", "run", "--show-stderr", f"{commit}^!"], stdout=sys.stderr)
-    fresh = [
-        file
-        for file in DEFAULT_FOLDER.glob(f"*/{commit[:8]}-*.json")
-        if file.stat().st_mtime >= started.stat().st_mtime
-    ]
-    if not fresh:
+
+    def written_since(moment: float) -> list[Path]:
+        return [file for file in DEFAULT_FOLDER.glob(f"*/{commit[:8]}-*.json") if file.stat().st_mtime >= moment]
+
+    now = time.time()
+    if not written_since(now - reuse_seconds):
+        subprocess.run(["asv", "run", "--show-stderr", f"{commit}^!"], stdout=sys.stderr)
+    if not (fresh := written_since(now - reuse_seconds)):
         sys.exit(f"asv measured nothing for {commit[:8]}; see above")
     table = read_history(DEFAULT_FOLDER)
     own = (table.commit == commit[:7]) & table.machine.isin([file.parent.name for file in fresh])
@@ -57,7 +57,10 @@ def main(base_name: str) -> int:
         print(f"BASE: git knows no commit {base_name!r}", file=sys.stderr)
         return 2
     commits = found.stdout.split()
-    base, head = map(measure, commits)
+    base = measure(commits[0], REUSE_SECONDS)
+    if base.isna().all():  # nothing usable was stored, as after a change of profile
+        base = measure(commits[0])
+    head = measure(commits[1])
     if base.isna().all():
         print(f"BASE: no benchmark runs at {base_name}, so there is nothing to compare with", file=sys.stderr)
         return 2
@@ -71,6 +74,8 @@ def main(base_name: str) -> int:
             for old, commit in ((head, commits[1]), (base, commits[0]))
         )
         worse = [key for key in regressions(base, head) if key in worse]
+    # A run with any other regression is not repeated, so its times are unconfirmed and are left out.
+    worse = [key for key in worse if key[-1] != "seconds"] or worse
     for key in worse:
         old, new = ("failed" if pd.isna(value := side.get(key)) else f"{value:.4g}" for side in (base, head))
         print(f"worse: {key[0]}({', '.join(filter(None, key[1:3]))}) {old} -> {new}")

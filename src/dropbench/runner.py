@@ -147,11 +147,13 @@ def executed(
             for data in (study.data for study in studies if train):
                 plane = {"x": data.x} if data.x.shape[1] == 2 else {}  # for decision boundaries
                 store.write_whole(store.data_path(folder, data.fingerprint), pack({"y": data.y} | plane))
-            errors = _work(pool, jobs, workers, versions, folder, bars)
+            errors: dict[str, str] = {}
+            # Timing comes first, while the workers are fresh, so that their memory owes nothing to other jobs.
             for entry, study in timings.items():
                 if not store.job_path(folder, entry.key).exists():
                     bars.say(f"timing {entry.experiment}")
                     errors |= _time(pool, list(running), study, entry, options, folder)
+            errors |= _work(pool, jobs, workers, versions, folder, bars)
             entries = [entry.replace(error=errors.get(entry.key, "")) for entry in manifest.jobs]
             store.write_manifest(folder, manifest.replace(jobs=entries))
         yield folder
