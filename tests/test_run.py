@@ -130,6 +130,19 @@ def test_your_own_adapter(small, tmp_path):
     assert len(ElementTree.parse("junit.xml").findall(".//failure")) == 2
 
 
+def test_a_fault_that_begins_late_is_caught_at_the_end_of_training(small, tmp_path):
+    (tmp_path / "tired.py").write_text(
+        "from dropbench.adapters.numpy import NumpyAdapter, Reference\nclass Tired(NumpyAdapter):\n"
+        "    def step(self, batch):\n        if self.updates == 100:\n"
+        "            layers = [each.replace(rate=0) for each in self.reference.model.layers]\n"
+        "            self.reference = Reference(self.reference.model.replace(layers=layers))\n"
+        "        return super().step(batch)\n"
+    )
+    small.write_text(SMALL.replace("epochs = 4", "epochs = 30"))
+    failed = dropbench.run(small, adapter="tired.py", timing=False).checks.query("status == 'fail'")
+    assert (set(failed.subject), set(failed.cause)) == ({"trained"}, {"this adapter trains with dropout off"})
+
+
 def test_an_adapter_that_supports_nothing_does_not_pass(tmp_path):
     (tmp_path / "nothing.py").write_text(
         "from dropbench.adapters.numpy import NumpyAdapter\n"

@@ -153,21 +153,25 @@ def workers_that_fit(studies: list[Study], frameworks: int, train: bool) -> int:
     return int((free - sum(results)) // each)
 
 
-def run_jobs(jobs: list[Job], workers: int, run: Callable[[Job], Any]) -> Generator[tuple[Job, Any]]:
+def run_jobs(
+    jobs: list[Job], workers: int, run: Callable[[Job], Any], imports: dict[str, float]
+) -> Generator[tuple[Job, Any]]:
     """Each job with its result or exception, as they end. The longest go first, to frameworks with a worker free."""
     waiting: dict[str, list[Job]] = {}
     for job in sorted(jobs, key=lambda job: job.seconds):
         waiting.setdefault(job.framework.label, []).append(job)
-    free = Counter(waiting.keys())
+    free, left = Counter(waiting.keys()), {label: sum(job.seconds for job in own) for label, own in waiting.items()}
     lock, finished = threading.Lock(), queue.Queue[tuple[Job, Any]](maxsize=workers)
 
     def take() -> Job | None:
         with lock:
-            labels = [label for label in waiting if waiting[label]]
+            # Another worker is worth starting only for more work than its import takes.
+            labels = [label for label, own in waiting.items() if own and (free[label] or left[label] > imports[label])]
             if not labels:
                 return None
             label = max(labels, key=lambda label: (free[label] > 0, waiting[label][-1].seconds))
             free[label] = max(0, free[label] - 1)
+            left[label] -= waiting[label][-1].seconds
             return waiting[label].pop()
 
     def serve() -> None:

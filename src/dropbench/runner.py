@@ -153,25 +153,25 @@ def executed(
                 if not store.job_path(folder, entry.key).exists():
                     bars.say(f"timing {entry.experiment}")
                     errors |= _time(pool, list(running), study, entry, options, folder)
-            errors |= _work(pool, jobs, workers, versions, folder, bars)
+            errors |= _work(pool, jobs, workers, running, folder, bars)
             entries = [entry.replace(error=errors.get(entry.key, "")) for entry in manifest.jobs]
             store.write_manifest(folder, manifest.replace(jobs=entries))
         yield folder
 
 
-def _work(pool: Pool, jobs: list[Job], workers: int, versions: dict, folder: Path, bars: Bars) -> dict[str, str]:
+def _work(pool: Pool, jobs: list[Job], workers: int, running: dict, folder: Path, bars: Bars) -> dict[str, str]:
     """Do the jobs that are not stored yet, and return the errors of those that failed."""
     pending = [job for job in jobs if not store.job_path(folder, job.key).exists()]
     bars.plan(pending, reused=len(jobs) - len(pending), folder=folder)
 
     def run(job: Job) -> Any:
-        expected = versions[job.framework.label]
+        expected = running[job.framework]["versions"]
         return pool.call(
             job.framework, job.function, job.arguments(), job.data, lambda done: bars.advance(job, done), expected
         )
 
-    errors = {}
-    with closing(run_jobs(pending, workers, run)) as finished:
+    errors, imports = {}, {each.label: running[each]["import_seconds"] for each in running}
+    with closing(run_jobs(pending, workers, run, imports)) as finished:
         for job, outcome in finished:
             if isinstance(outcome, JobError):
                 errors[job.key] = str(outcome)

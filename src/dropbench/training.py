@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dropbench.adapter import Adapter
-from dropbench.checks.inference import check_inference
+from dropbench.checks.probe import check_trained
 from dropbench.dataset import Dataset
 from dropbench.errors import JobError
 from dropbench.experiment import Recipe
@@ -112,7 +112,7 @@ def train(host: Host, data: Dataset, recipe: Recipe, members: list[Member], seed
         "misread": _misread(data, members[0].test, predicted[0]),
         "seconds": seconds,
         "host": platform.node(),
-        "checks": [check.model_dump() for check in check_inference(host, network, feed, "trained")],
+        "checks": check_trained(host, network, feed),
     }
 
 

@@ -39,7 +39,7 @@ def _all_hold(comparisons: list[Comparison]) -> bool:
     return all(comparison.ratio <= 1 for comparison in comparisons)
 
 
-def check_inference(host: Host, network: Adapter, feed: Feed, subject: str) -> list[Check]:
+def check_inference(host: Host, network: Adapter, feed: Feed) -> list[Check]:
     model, x, weights = feed.model, sample_inputs(feed), copied(network.weights())
     reference = judge_for(host.adapter, model)
     outputs = layer_outputs(model, network.forward(x.copy()))
@@ -70,7 +70,7 @@ def check_inference(host: Host, network: Adapter, feed: Feed, subject: str) -> l
             twin = host.adapter(*model.without_dropout(weights), feed.mask_seed).predict(x.copy())
             apart = Comparison.of("", "", first, Rounded(twin, 2 * expected.error))
             checks += [identity, judged("inference_no_dropout", apart.error, apart.limit, *cause, where="predictions")]
-    return [check.replace(subject=subject) for check in checks]
+    return checks
 
 
 def _dropout_is_identity(model: Model, x: Array, outputs: list[Array]) -> Check | None:

@@ -1,4 +1,4 @@
-"""The job that runs every check on one variant, for a single model or a stack."""
+"""Every check, put together: the job that verifies one variant, and what is checked on each trained network."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -64,13 +64,26 @@ def verify(
     if all(np.shape(network.weights().get(name, ())) == array.shape for name, array in feed.first_weights().items()):
         with np.errstate(all="ignore"):
             checks += _all_checks(host, network, feed, watch)
+    return {"checks": _labelled(host, feed, checks, subject), "ratios": np.array(watch.ratios, np.float32)}
+
+
+def check_trained(host: Host, network: Adapter, feed: Feed) -> list[dict[str, Any]]:
+    """Inference identity, then one more traced step, which shows a fault that began late. It changes the weights."""
+    inference = check_inference(host, network, feed)
+    watch, model = Watch(judge_for(host.adapter, feed.model), from_start=False), feed.model
+    batch = next(each_step(next(iter(next(feed.epochs())))))
+    with np.errstate(all="ignore"):
+        steps = feed.recipe.training.epochs * model.steps_per_epoch
+        watch.add(observe(network, model, steps, batch, copied(network.weights())))
+        return _labelled(host, feed, with_root_causes(watch.checks() + inference), "trained")
+
+
+def _labelled(host: Host, feed: Feed, checks: list[Check], subject: str) -> list[dict[str, Any]]:
+    """What holds only under a declared convention is not a plain pass."""
     for name in declared(host.adapter, feed.model):
         as_declared = {"status": "convention", "cause": f"this adapter {CONVENTIONS[name].does}"}
         checks = [c.replace(**as_declared) if (c.check, c.status) == (DECLARABLE[name], "pass") else c for c in checks]
-    return {
-        "checks": [check.replace(subject=subject).model_dump() for check in checks],
-        "ratios": np.array(watch.ratios, np.float32),
-    }
+    return [check.replace(subject=subject).model_dump() for check in checks]
 
 
 def _all_checks(host: Host, network: Adapter, feed: Feed, watch: Watch) -> list[Check]:
@@ -89,7 +102,7 @@ def _all_checks(host: Host, network: Adapter, feed: Feed, watch: Watch) -> list[
         if watch.seen_enough:
             break
     _draw_more_masks(network, feed, watch.masks)
-    inference = check_inference(host, network, feed, "")
+    inference = check_inference(host, network, feed)
     shared, other_seed = _check_shared_weights(host, feed, first)
     if inference[0].status == "pass":
         inference[0] = shared

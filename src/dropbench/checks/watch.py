@@ -16,8 +16,9 @@ QUANTITIES = ("layer_outputs", "loss", "gradients", "running_statistics", "updat
 
 
 class Watch:
-    def __init__(self, reference: Reference) -> None:
+    def __init__(self, reference: Reference, from_start: bool = True) -> None:
         self.reference = reference
+        self.from_start = from_start  # otherwise the optimizer's state is unknown, and updates cannot be judged
         self.masks = MaskAudit(reference.model)
         self.window: list[Observed] = []
         self.states: dict = {}
@@ -42,7 +43,7 @@ class Watch:
             self.window, self.states_before_window = [], self.states
         self.window.append(step)
         self.masks.add(step.batch.x, step.trace.outputs)
-        updates, self.states = compare_update(self.reference, step, self.states)
+        updates, self.states = compare_update(self.reference, step, self.states) if self.from_start else ([], {})
         ratios = dict.fromkeys(QUANTITIES, 0.0)
         errors = sizes = 0.0
         for found in (*compare_passes(self.reference, step), *updates):
