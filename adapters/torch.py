@@ -26,7 +26,7 @@ class Linear(nn.Linear):
     """On AMD's processors MKL takes a slow path, and PyTorch's oneDNN tensors make large products twice as fast."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if ONEDNN_IS_FASTER and x.is_cpu and len(x) * self.weight.numel() > 5_000_000:
+        if ONEDNN_IS_FASTER and x.is_cpu and x.numel() * self.out_features > 5_000_000:
             return super().forward(x.to_mkldnn()).to_dense()
         return super().forward(x)
 

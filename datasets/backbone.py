@@ -24,29 +24,37 @@ def open_image(file: str) -> Image.Image:
 
 
 @cache
-def _load(folder: str) -> tuple[Any, Any]:
+def _load(folder: str) -> tuple[Any, Any, bool]:
+    """The image processor, the model, and whether its pooler was trained."""
+    import torch
     from transformers import AutoImageProcessor, AutoModel
+
+    from dropbench.adapters.torch import Linear
 
     try:
         processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
-        return processor, AutoModel.from_pretrained(
+        model, loading = AutoModel.from_pretrained(
             folder, trust_remote_code=False, use_safetensors=True, output_loading_info=True
         )
     except Exception as error:
         raise UsageError(
             f"--backbone: no image model with safetensors weights in {folder}: {str(error)[:200]}"
         ) from None
+    if untrained := [name for name in loading["missing_keys"] if not name.startswith("pooler.")]:
+        raise UsageError(f"--backbone: its weights lack {untrained[0]}; choose another")
+    for module in model.modules():
+        if type(module) is torch.nn.Linear:
+            module.__class__ = Linear  # the same layer, on the faster kernels
+    return processor, model.float(), not loading["missing_keys"]
 
 
 def features(host: Host, folder: str, files: list[str]) -> Array:
     import torch
 
-    processor, (model, loading) = _load(folder)
-    if untrained := [name for name in loading["missing_keys"] if not name.startswith("pooler.")]:
-        raise UsageError(f"--backbone: its weights lack {untrained[0]}; choose another")
+    processor, model, has_pooler = _load(folder)
     with torch.inference_mode():
         inputs = torch.cat([processor(open_image(file), return_tensors="pt").pixel_values for file in files])
-        found = model.float()(pixel_values=inputs)
+        found = model(pixel_values=inputs)
     # A classifier's checkpoint often has no pooler, which would then be random. Its first token serves.
-    pooled = None if loading["missing_keys"] else getattr(found, "pooler_output", None)
+    pooled = getattr(found, "pooler_output", None) if has_pooler else None
     return (found.last_hidden_state[:, 0] if pooled is None else pooled).flatten(1).numpy()
