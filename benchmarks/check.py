@@ -22,6 +22,7 @@ THRESHOLDS = {
     "": (1.5, 0),
 }
 ATTEMPTS = 3
+NOISY_UNITS = ("seconds", "bytes")
 REUSE_SECONDS = 3600  # for which the base's figures stand; a slowdown is always confirmed by measuring both again
 KEY = ["benchmark", "framework", "case", "environment", "unit"]
 
@@ -66,7 +67,7 @@ def main(base_name: str) -> int:
         return 2
     worse = regressions(base, head)
     for _ in range(ATTEMPTS - 1):
-        if not worse or any(key[-1] != "seconds" or pd.isna(head.get(key)) for key in worse):
+        if not any(key[-1] in NOISY_UNITS and pd.notna(head.get(key)) for key in worse):
             break
         # Noise only ever slows a run, so each side keeps its best time, and a slowdown must outlast them all.
         head, base = (
@@ -74,8 +75,6 @@ def main(base_name: str) -> int:
             for old, commit in ((head, commits[1]), (base, commits[0]))
         )
         worse = [key for key in regressions(base, head) if key in worse]
-    # A run with any other regression is not repeated, so its times are unconfirmed and are left out.
-    worse = [key for key in worse if key[-1] != "seconds"] or worse
     for key in worse:
         old, new = ("failed" if pd.isna(value := side.get(key)) else f"{value:.4g}" for side in (base, head))
         print(f"worse: {key[0]}({', '.join(filter(None, key[1:3]))}) {old} -> {new}")

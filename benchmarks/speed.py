@@ -11,6 +11,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
 
+import numpy as np
+import pandas as pd
 from plain.common import CASES
 
 import dropbench
@@ -88,8 +90,56 @@ def workers(_: list[str]) -> Lines:
     yield line("All experiments, one repeat, 1 worker against 2", one, two, 1.8, False)
 
 
+def shapes(_: list[str]) -> Lines:
+    """Networks that nothing was tuned on."""
+    variants = {
+        "wide": {"network": {"hidden": [4096]}},
+        "deep": {"network": {"hidden": [128] * 12}},
+        "batch 1": {"training": {"batch_size": 1}},
+        "batch 4096": {"training": {"batch_size": 4096}},
+        "batch norm": {"network": {"batch_norm": True}},
+    }
+    fields = {"name": "shapes", "data": {"source": "mnist"}, "split": {"train_rows": 8192, "test_rows": 1000}}
+    fields |= {"network": {"hidden": [128, 64], "dropout": 0.3}, "training": {"epochs": 1, "batch_size": 128}}
+    with TemporaryDirectory() as folder:
+        results = dropbench.run(dropbench.Experiment(**fields, variants=variants), timing="all", out=folder)
+        for variant, own in results.timings.groupby("variant", sort=False):
+            times = ", ".join(
+                f"{row.framework} {1e3 * row.step_seconds:.2f} ({row.parity})" for row in own.itertuples()
+            )
+            yield f"Milliseconds a step, {variant}: {times}"
+
+
+def growth(_: list[str]) -> Lines:
+    with TemporaryDirectory() as folder:
+        random, by_rows, options = np.random.default_rng(0), [], ("--frameworks", "torch", "--no-timing")
+        for rows in (100_000, 1_000_000):
+            x = random.normal(size=(rows, 10)).round(4)
+            pd.DataFrame(x).add_prefix("x").assign(y=x[:, 0] > x[:, 1]).to_csv(
+                table := Path(folder, f"{rows}.csv"), index=False
+            )
+            by_rows.append(
+                timed(
+                    "-m",
+                    "dropbench",
+                    "sweep",
+                    table,
+                    "--rates",
+                    0.3,
+                    "--epochs",
+                    1,
+                    *options,
+                    "--out",
+                    table.with_suffix(""),
+                )[0]
+            )
+    by_repeats = [ours("sonar", "--quick", "--frameworks", "torch", "--repeats", repeats) for repeats in (100, 1000)]
+    for work, (small, large) in {"100,000 to a million rows": by_rows, "100 to 1,000 repeats": by_repeats}.items():
+        yield f"From {work}: {small:.1f} s to {large:.1f} s = {large / small:.1f}x; at most 11x"
+
+
 if __name__ == "__main__":
-    comparisons = {each.__name__: each for each in (study, stacks, arithmetic, workers)}
+    comparisons = {each.__name__: each for each in (study, stacks, arithmetic, workers, shapes, growth)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("comparisons", nargs="*", help=f"of {', '.join(comparisons)} (default: all)")
     parser.add_argument("--whole", action="store_true", help="run the other side to its end, which takes about an hour")

@@ -166,7 +166,10 @@ def _comparisons(results: Results, effects: pd.DataFrame) -> Answer:
     parts, details = [], []
     for verdict in ("helps", "hurts"):
         if len(rows := effects[effects.verdict == verdict]):
-            parts.append(f"{verdict} in {listed(rows.experiment + ' (' + rows.variant + ')')}")
+            alone = rows.experiment.map(effects.experiment.value_counts()) == 1
+            parts.append(
+                f"{verdict} on {listed(rows.experiment.where(alone, rows.experiment + ' (' + rows.variant + ')'))}"
+            )
     for row in effects.itertuples():
         against = (
             ""
@@ -216,7 +219,8 @@ def _choice(results: Results, effects: pd.DataFrame) -> Answer:
 
 
 def _speed(results: Results) -> Answer:
-    question, winners, details = "Which framework is fastest?", [], []
+    question, details, leads = "Which framework is fastest?", [], []
+    winners: dict[str, list[str]] = {}
     if results.timings.empty:
         return Answer(question, "open", "Not timed.", [])
     several = results.timings.duplicated(["experiment", "framework"]).any()
@@ -231,15 +235,19 @@ def _speed(results: Results) -> Answer:
             text += "".join(f", {each.framework} {each.step_seconds / first.step_seconds:.2f}× that" for each in rest)
             # The ratios are paired round by round, against the fastest of all that were timed.
             if rest and all(each.ratio_low > first.ratio_high for each in rest):
-                lead = rest[0].step_seconds / first.step_seconds
-                winners.append(f"{first.framework} on {name} ({lead:.{2 if lead < 1.1 else 1}f}× the next)")
+                winners.setdefault(first.framework, []).append(name)
+                leads.append(rest[0].step_seconds / first.step_seconds)
             elif rest:
                 text += "; too close to call"
         left_out = f" ({listed(timed.framework[failed])} failed parity, and is not ranked)" if failed.any() else ""
         details.append(f"{name}: {text}{left_out}.")
     details.append("One model on one thread in dropbench's fast loop. Plain loops may rank otherwise.")
-    alone = "Only one framework was timed." if results.timings.framework.nunique() == 1 else "No clear winner."
-    return Answer(question, "plain", listed(winners) + "." if winners else alone, details)
+    if not winners:
+        alone = results.timings.framework.nunique() == 1
+        return Answer(question, "plain", "Only one framework was timed." if alone else "No clear winner.", details)
+    wins = "; ".join(f"{framework} on {listed(names)}" for framework, names in winners.items())
+    lead = " to ".join(dict.fromkeys(f"{each - 1:.0%}" for each in (min(leads), max(leads))))
+    return Answer(question, "plain", f"{wins}. The next takes {lead} longer.", details)
 
 
 def summary_table(results: Results) -> list[list[str]]:

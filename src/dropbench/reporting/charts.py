@@ -157,7 +157,7 @@ class Charts:
         table[measure] *= 100 if measure == "accuracy" else 1
         colour = label(
             "variant",
-            scale={"scheme": {"name": "plasma", "extent": [0.15, 0.9]}},
+            scale={"scheme": {"name": "plasma", "extent": [0.25, 0.9]}},
             legend={"orient": "bottom", "columns": 4},
         )
         return self._lines(table, measure, color=colour | {"type": "ordinal"})

@@ -12,6 +12,7 @@ from dropbench.errors import UsageError
 from dropbench.reporting import charts
 
 DEFAULT_FOLDER = Path(".asv", "results")
+COMMITS = 40  # the latest, as more would crowd the charts
 NAMED = ["benchmark", "machine", "environment", "framework", "case"]
 
 
@@ -64,6 +65,7 @@ def _rows(file: Path, benchmarks: dict) -> Iterator[tuple]:
 
 def history_charts(table: pd.DataFrame) -> dict[str, dict[str, charts.Chart]]:
     """For each benchmark, a chart for each case. Machines and environments are never mixed."""
+    table = table[table.commit.isin(table.commit.unique()[-COMMITS:])]
     several = table.groupby(["machine", "environment"]).ngroups > 1
     colour = charts.by_framework(sorted(set(table.framework)))
     drawn: dict[str, dict[str, charts.Chart]] = {}
