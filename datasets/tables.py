@@ -47,10 +47,11 @@ def load(data: Data) -> Dataset:
         raise UsageError(
             f"the class {classes[unseen.pop()]!r} is in the test rows alone; mend its label, or remove those rows"
         )
-    if copies := int(pd.util.hash_pandas_object(pd.DataFrame(x), index=False).duplicated().sum()):
-        notes.append(
-            f"Rows with the same features as an earlier row: {copies:,}. If they are copies, scores will flatter."
-        )
+    copies, distinct = pd.factorize(pd.util.hash_pandas_object(pd.DataFrame(x), index=False))
+    # Where most rows repeat, they are a few discrete cases and not copies.
+    if groups is None and not train_rows and len(x) / 2 < len(distinct) < len(x):
+        groups = copies
+        notes.append(f"Rows that repeat another's features, and so stay in its fold: {len(x) - len(distinct):,}.")
     sizes = ", ".join(
         f"{name} ({size:,})" for name, size in zip(classes[:12], np.bincount(y) if classes else (), strict=False)
     )

@@ -53,12 +53,12 @@ def test_more_repeats_keep_the_earlier_stacks(repeats, more, folds):
     assert asked == [(repeat, fold) for repeat in range(repeats) for fold in range(folds)]
 
 
-@given(st.integers(0, 1000))
-def test_folds_test_each_row_once_and_keep_groups_whole(seed):
-    groups = np.arange(60) // 4
-    splits = Splits(Split(folds=3), numbered(60, groups=groups), seed)
+@given(st.integers(0, 1000), st.sampled_from([60, 900]))
+def test_folds_test_each_row_once_and_keep_groups_whole(seed, rows):
+    groups = np.arange(rows) // 3
+    splits = Splits(Split(folds=3), numbered(rows, groups=groups), seed)
     members = [splits.member((0, fold)) for fold in range(3)]
-    assert sorted(np.concatenate([member.test for member in members])) == list(range(60))
+    assert sorted(np.concatenate([member.test for member in members])) == list(range(rows))
     assert not any(set(groups[member.train]) & set(groups[member.test]) for member in members)
 
 

@@ -185,6 +185,16 @@ def test_dropout_that_stays_on_is_reported_in_keras_and_mxnet(inside, tmp_path):
         assert (statuses["inference_dropout"], statuses["same_predictions"]) == ("fail", "skipped")
 
 
+def test_two_models_do_not_share_the_modules_beside_them():
+    for folder, slope in (("old", 0.01), ("new", 0.3)):
+        Path(folder).mkdir()
+        Path(folder, "settings.py").write_text(f"SLOPE = {slope}")
+        Path(folder, "net.py").write_text("import settings" + NET.replace("0.01", "settings.SLOPE"))
+    results = dropbench.compare("old/net.py:Net", "new/net.py:Net")
+    assert not results.ok
+    assert "the slope is 0.01" in results.checks.query("check == 'same_layers'").cause.item()
+
+
 def port_live_model(folder):
     from torch import nn
 

@@ -126,6 +126,11 @@ def test_a_table_past_the_limit_is_refused_unread():
         load_dataset(Data(source="table", path="huge.csv"))
 
 
+def test_copies_of_a_row_stay_together():
+    groups = read(CLEAN + ROWS[3]).groups
+    assert (groups[3] == groups[40], len(set(groups))) == (True, 40)
+
+
 def test_target_group_and_test_file():
     assert read(CLEAN, target="SIZE").task == "regression"
     grouped = read(CLEAN, group="town")

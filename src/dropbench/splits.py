@@ -1,5 +1,6 @@
 """Which rows each model gets, and which models train together."""
 
+import warnings
 from functools import lru_cache
 from itertools import chain, count, pairwise
 
@@ -13,6 +14,7 @@ from dropbench.spec import Array
 
 Place = tuple[int, int]  # repeat, fold
 
+FEW_GROUPS = 200  # these are balanced one by one, which is slow; more are dealt out like rows
 MAX_STACK = 100
 STACK_VALUES = 4_000_000  # weights, their states and one step's activations, over a whole stack
 STACK_ROWS = 5_000_000  # row numbers over a whole stack
@@ -86,13 +88,18 @@ class Splits:
     def _assign(self, repeat: int) -> Array:
         from sklearn import model_selection
 
-        data = self.data
-        name = "Stratified" * bool(data.classes) + "Group" * (data.groups is not None) + "KFold"
+        y, groups, places = self.data.y, self.data.groups, np.arange(len(self.data.y))
+        if groups is not None and len(firsts := np.unique(groups, return_index=True)[1]) > FEW_GROUPS:
+            places = np.unique(groups, return_inverse=True)[1]
+            y, groups = y[firsts], None
+        name = "Stratified" * bool(self.data.classes) + "Group" * (groups is not None) + "KFold"
         state = int(generator(self.seed, Stream.SPLIT, repeat).integers(2**31))
         splitter = getattr(model_selection, name)(self.folds, shuffle=True, random_state=state)
-        assignment = np.empty(len(data.y), np.int16)
-        for fold, (_, tested) in enumerate(splitter.split(data.y, data.y, data.groups)):
-            assignment[tested] = fold
+        assignment = np.empty(len(y), np.int16)
+        with warnings.catch_warnings(action="ignore"):  # that a rare class has fewer groups than there are folds
+            for fold, (_, tested) in enumerate(splitter.split(y, y, groups)):
+                assignment[tested] = fold
+        assignment = assignment[places]
         if len(np.unique(assignment)) < self.folds:
             raise UsageError(f"split.folds: the groups are too uneven to fill {self.folds} folds; use fewer folds")
         return assignment

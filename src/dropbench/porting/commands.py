@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -54,18 +54,32 @@ class Bench(Pool):
             each.target: each for each in (*parse_frameworks(DEFAULT_FRAMEWORKS), *parse_frameworks(own))
         }
 
-    def start(self, name: str) -> dict[str, str]:
+    def framework(self, source: Source) -> Framework:
+        """Each model has a process of its own. In a shared one, `import layers` would give both one module."""
+        return self.frameworks[source.framework].replace(label=source.label)
+
+    def start(self, sources: list[Source]) -> dict[str, dict[str, str]]:
+        def versions(source: Source) -> tuple[str, dict[str, str]]:
+            try:
+                return source.framework, self.describe(self.framework(source))["versions"]
+            except (UsageError, JobError) as error:
+                raise UsageError(f"{source.framework} cannot run: {error}") from None
+
+        threads = ThreadPoolExecutor()
         try:
-            return self.describe(self.frameworks[name])["versions"]
-        except (UsageError, JobError) as error:
-            raise UsageError(f"{name} cannot run: {error}") from None
+            return dict(threads.map(versions, sources))
+        finally:
+            threads.shutdown(wait=False)
+
+    def defaults(self, source: Source) -> dict[str, str]:
+        return self.call(self.framework(source), "probes:measure", {"name": source.framework})["defaults"]
 
     def ask(self, source: Source, job: str, **arguments: Any) -> Any:
         arguments |= {"framework": source.framework, "model": source.model, "weights": source.weights}
         try:
             if not isinstance(source.model, str):
                 return getattr(jobs, job)(None, **arguments)
-            return self.call(self.frameworks[source.framework], f"porting.jobs:{job}", arguments)
+            return self.call(self.framework(source), f"porting.jobs:{job}", arguments)
         except UsageError as error:
             raise UsageError(f"{source.label}: {error}") from None
 
@@ -86,36 +100,25 @@ def port(
     """Write `model` for the framework `to`, as model.py and a weights file, and prove the written file against it."""
     if to not in DEFAULT_FRAMEWORKS:
         raise UsageError(f"--to: choose from {', '.join(DEFAULT_FRAMEWORKS)}, not {to!r}")
-    source = _source(model, weights)
+    source, ported = _source(model, weights), Source(f"the {to} port", to, None)
+    command = ["port", _typed(model), "--to", to, *_flags(weights=[weights], data=[data])]
     with Bench(frameworks) as bench:
-        names = list(dict.fromkeys((source.framework, to)))
-        versions = dict(zip(names, _together(bench.start, names), strict=True))
+        manifest = _manifest("port", command, bench.start([source, ported]), [source, ported])
         original = bench.side(source)
         own_rows = _own_rows(data, original.network)
-        written = bench.call(bench.frameworks[to], "porting.jobs:write", {"framework": to, "network": original.network})
+        written = bench.call(
+            bench.framework(ported), "porting.jobs:write", {"framework": to, "network": original.network}
+        )
         files = {name: content.tobytes() for name, content in written.items()}
-        command = ["port", _typed(model), "--to", to, *_flags(weights=[weights], data=[data])]
         with store.claimed(out, "port") as folder:
-            read = {
-                Path(str(path).partition(".py:")[0] + ".py" * (".py:" in str(path)))
-                for path in (source.model, source.weights)
-                if isinstance(path, str)
-            }
-            if read & {(folder / name).resolve() for name in files}:
+            paths = [str((folder / name).resolve()) for name in files]
+            if source.weights in paths or str(source.model).rpartition(":")[0] in paths:
                 raise UsageError(f"the port would overwrite the model that it reads in {folder}; choose another --out")
-            ported = Source(f"the {to} port", to, f"{(folder / 'model.py').resolve()}:load")
-            manifest = _manifest("port", command, versions, [source, ported])
             store.begin(folder, manifest, overwrite, files)
+            ported = ported._replace(model=f"{(folder / 'model.py').resolve()}:load")
             checks, notes = _compare(bench, [source, ported], [original, bench.side(ported)], own_rows)
-            defaults = _together(
-                lambda name: bench.call(bench.frameworks[name], "probes:measure", {"name": name}), names
-            )
-            notes = [
-                f"Wrote {' and '.join(str(folder / name) for name in files)}.",
-                *notes,
-                *_other_defaults(names, defaults),
-            ]
-            return _finish(folder, manifest, checks, notes)
+            notes.insert(0, f"Wrote {' and '.join(str(folder / name) for name in files)}.")
+            return _finish(folder, manifest, checks, notes + _other_defaults(bench, source, ported))
 
 
 def compare(
@@ -136,8 +139,7 @@ def compare(
             source._replace(label=f"{letter} ({source.label})") for letter, source in zip("AB", sources, strict=True)
         ]
     with Bench(frameworks) as bench:
-        names = list(dict.fromkeys(source.framework for source in sources))
-        versions = dict(zip(names, _together(bench.start, names), strict=True))
+        versions = bench.start(sources)
         sides = list(map(bench.side, sources))
         checks, notes = _compare(bench, sources, sides, _own_rows(data, sides[0].network))
     command = ["compare", _typed(a), _typed(b), *_flags(weights=files, data=[data])]
@@ -145,14 +147,6 @@ def compare(
     with store.claimed(out, "compare") as folder:
         store.begin(folder, manifest, overwrite, {})
         return _finish(folder, manifest, checks, notes)
-
-
-def _together(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
-    threads = ThreadPoolExecutor()
-    try:
-        return list(threads.map(function, items))
-    finally:
-        threads.shutdown(wait=False)
 
 
 def _typed(model: Any) -> str:
@@ -249,13 +243,11 @@ def _compare(
     return checks, compared + notes
 
 
-def _other_defaults(names: list[str], measured: list[dict]) -> list[str]:
-    old, new = measured[0]["defaults"], measured[-1]["defaults"]
-    differing = [
-        setting for setting in old if setting in new and old[setting] != new[setting] and setting != "Weight layout"
-    ]
-    lines = [f"- {setting}: {old[setting]} → {new[setting]}" for setting in differing]
-    return [f"If you go on training, these defaults change ({names[0]} → {names[-1]}):", *lines] if lines else []
+def _other_defaults(bench: Bench, source: Source, ported: Source) -> list[str]:
+    old, new = map(bench.defaults, (source, ported))
+    differing = [name for name in old if old[name] != new.get(name, old[name]) and name != "Weight layout"]
+    heading = f"If you go on training, these defaults change ({source.framework} → {ported.framework}):"
+    return [heading, *(f"- {name}: {old[name]} → {new[name]}" for name in differing)] if differing else []
 
 
 def _manifest(
