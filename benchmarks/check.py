@@ -21,7 +21,6 @@ THRESHOLDS = {
     "build_time": (2, 0.05),
     "": (1.5, 0),
 }
-ATTEMPTS = 3
 NOISY_UNITS = ("seconds", "bytes")
 REUSE_SECONDS = 3600  # for which the base's figures stand; a slowdown is always confirmed by measuring both again
 KEY = ["benchmark", "framework", "case", "environment", "unit"]
@@ -66,14 +65,11 @@ def main(base_name: str) -> int:
         print(f"BASE: no benchmark runs at {base_name}, so there is nothing to compare with", file=sys.stderr)
         return 2
     worse = regressions(base, head)
-    for _ in range(ATTEMPTS - 1):
+    # Noise comes and goes, so a rise must show again each time that either side is measured anew.
+    for side in ("head", "base", "head"):
         if not any(key[-1] in NOISY_UNITS and pd.notna(head.get(key)) for key in worse):
             break
-        # Noise only ever slows a run, so each side keeps its best time, and a slowdown must outlast them all.
-        head, base = (
-            pd.concat([old, measure(commit)], axis=1).min(axis=1)
-            for old, commit in ((head, commits[1]), (base, commits[0]))
-        )
+        base, head = (measure(commits[0]), head) if side == "base" else (base, measure(commits[1]))
         worse = [key for key in regressions(base, head) if key in worse]
     for key in worse:
         old, new = ("failed" if pd.isna(value := side.get(key)) else f"{value:.4g}" for side in (base, head))
