@@ -122,7 +122,9 @@ class KerasAdapter(Adapter):
             raise UsageError("this build of TensorFlow sees no GPU; leave out --device, or install a CUDA build")
         tf.config.experimental.enable_tensor_float_32_execution(False)
         tf.config.threading.set_intra_op_parallelism_threads(1)
-        tf.config.threading.set_inter_op_parallelism_threads(-1)  # operations run in the caller's thread
+        # -1 runs operations in the caller's thread, which saves a hand-over at each call. TensorFlow 2.22 refuses it.
+        older = tuple(map(int, tf.__version__.split(".")[:2])) < (2, 22)
+        tf.config.threading.set_inter_op_parallelism_threads(-1 if older else 1)
         # These passes rewrite the loop and the traced step differently, so that their roundings would part.
         tf.config.optimizer.set_experimental_options({"remapping": False, "arithmetic_optimization": False})
 
