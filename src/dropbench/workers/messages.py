@@ -2,6 +2,7 @@
 
 import io
 import json
+import threading
 from collections.abc import Collection
 from pathlib import Path
 from typing import IO, Any
@@ -10,6 +11,9 @@ import numpy as np
 from pydantic import BaseModel
 
 ARRAY = "__array__"
+READING = (
+    threading.Lock()
+)  # NumPy parses headers with `ast`, which early releases of Python 3.11 cannot do in two threads
 
 
 def pack(message: dict[str, Any]) -> bytes:
@@ -31,7 +35,7 @@ def pack(message: dict[str, Any]) -> bytes:
 
 def unpack(source: bytes | Path, only: Collection[str] | None = None) -> dict[str, Any]:
     """The message, or `only` some of its keys."""
-    with np.load(io.BytesIO(source) if isinstance(source, bytes) else source, allow_pickle=False) as archive:
+    with READING, np.load(io.BytesIO(source) if isinstance(source, bytes) else source, allow_pickle=False) as archive:
 
         def decode(value: Any) -> Any:
             if isinstance(value, dict):
