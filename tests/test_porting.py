@@ -91,6 +91,7 @@ def test_random_networks_port_in_every_direction(inside, tmp_path, source, seed)
         ("1e-5", "1e-3", "the epsilon is 1e-05 in A and 0.001 in B", True),
         ("torch.tanh(self.norm(self.b(x)))", "self.norm(self.b(x))", "B is missing the tanh activation", True),
         ("torch.tanh(", "torch.sigmoid(", "A has tanh", True),
+        ("F.leaky_relu(self.a(x), 0.01)", "self.a(x).tanh()", "A has leaky_relu", True),
         ("torch.tanh(self.norm(self.b(x)))", "self.norm(torch.tanh(self.b(x)))", "before batch_norm", True),
         ("# last", "self.c.bias.data.zero_()", "B has no bias", True),
         ("# last", "self.norm.reset_running_stats()", "running statistics were not carried over", True),
@@ -109,7 +110,7 @@ def test_random_networks_port_in_every_direction(inside, tmp_path, source, seed)
         ("nn.Dropout(0.2)", "lambda x: F.dropout(x, 0.2)", "B's dropout stays on at inference", False),
         ("nn.Dropout(0.2)", "lambda x: F.dropout(x, 0.2, False)", "B's dropout never comes on in training", False),
     ],
-    ids=range(18),
+    ids=range(19),
 )
 def test_a_porting_mistake_is_named(inside, old, new, cause, outputs_differ):
     checks = checks_between(inside, torch_model("a.py"), torch_model("b.py", old, new))

@@ -33,14 +33,17 @@ class Side(NamedTuple):
         """The layers that act at inference."""
         return [part for part in self.parts() if not isinstance(part.layer, Dropout)]
 
-    def dropouts(self) -> dict[int, list[Part]]:
-        """Dropout layers by place. It makes no difference on which side of a ReLU one stands."""
+    def dropouts(self, same_activations: bool) -> dict[int, list[Part]]:
+        """Dropout layers by place. It makes no difference on which side of a ReLU one stands.
+
+        Activations mark a place only if both networks have the same ones.
+        """
         places: dict[int, list[Part]] = {}
         place = 0
         for part in self.parts():
             if isinstance(part.layer, Dropout) and part.layer.rate:
                 places.setdefault(place, []).append(part)
-            place += part.layer.kind not in ("dropout", "relu", "leaky_relu")
+            place += bool(part.own) or (same_activations and part.layer.kind in ("tanh", "sigmoid", "gelu"))
         return places
 
 
@@ -157,7 +160,8 @@ def _in_weights(role: str, ours: Array, theirs: Array, one: Part, a: str, b: str
 
 
 def _in_training(a: Side, b: Side) -> Iterator[Difference]:
-    ours, theirs = a.dropouts(), b.dropouts()
+    alike = [part.layer.kind for part in a.acting()] == [part.layer.kind for part in b.acting()]
+    ours, theirs = a.dropouts(alike), b.dropouts(alike)
     for place in sorted(ours | theirs):
         parts = ours.get(place, []), theirs.get(place, [])
         first, second = ([part.layer for part in each] for each in parts)
