@@ -13,6 +13,7 @@ from dropbench.reporting import charts
 
 DEFAULT_FOLDER = Path(".asv", "results")
 COMMITS = 40  # the latest, as more would crowd the charts
+SMALLEST_STEP = 0.05  # as on asv's own site
 NAMED = ["benchmark", "machine", "environment", "framework", "case"]
 
 
@@ -37,8 +38,8 @@ def read_history(folder: Path) -> pd.DataFrame:
     table = pd.DataFrame(rows, columns=[*NAMED, "unit", "date", "commit", "value"]).astype({"value": float})
     table = table.sort_values("date", kind="stable", ignore_index=True).assign(step=False)
     for _, series in table.dropna(subset="value").groupby(NAMED):
-        for _, (first, *_) in pairwise(detect_steps(series.value.tolist())):
-            table.loc[series.index[first], "step"] = True
+        for (_, _, before, *_), (first, _, after, *_) in pairwise(detect_steps(series.value.tolist())):
+            table.loc[series.index[first], "step"] = abs(after - before) > SMALLEST_STEP * before
     return table
 
 
@@ -74,7 +75,7 @@ def history_charts(table: pd.DataFrame) -> dict[str, dict[str, charts.Chart]]:
             "commit", sort=list(dict.fromkeys(rows.commit)), axis={"labelAngle": -45, "labelOverlap": True}
         )
         y = charts.number("value", rows.unit.iloc[0], zero=True) | {
-            "axis": {"format": "~s" if rows.value.max() > 1e4 else "~g"}
+            "axis": {"format": "~s" if rows.unit.iloc[0] in ("seconds", "bytes") else "~g"}
         }
         ring = charts.mark("point", {"size": 220, "strokeWidth": 2}) | {
             "transform": [{"filter": {"field": "step", "equal": True}}]

@@ -69,7 +69,7 @@ def write_report(folder: Path, history: Path | None = None) -> Results:
     }
     for name, content in files.items():
         write_whole(results.folder / name, content)
-    manifest = results.manifest
+    manifest, tracked = results.manifest, None if history is None else read_history(history)
     experiments = {name: Charts(results, name) for name in manifest.experiments}
     downloads = {
         name: _data_url("text/csv", text.encode()) if len(text) < EMBEDDED_DOWNLOAD else name
@@ -90,7 +90,8 @@ def write_report(folder: Path, history: Path | None = None) -> Results:
             matrices={name: _matrices(results, name) for name in experiments},
             largest_matrix=LARGEST_MATRIX,
             misread={name: _misread(results, name) for name in experiments},
-            history=history_charts(read_history(history)) if history else {},
+            history={} if tracked is None else history_charts(tracked),
+            history_colours={} if tracked is None else colours(sorted(set(tracked.framework))),
             downloads=downloads,
             library=chart_library() if experiments or history else "",
         )
