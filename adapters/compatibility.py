@@ -24,8 +24,6 @@ def prepare_keras() -> None:
                     f", or upgrade to NumPy 2 and give MXNet an environment of its own with --frameworks mxnet@PYTHON"
                 )
     os.environ["KERAS_BACKEND"] = "tensorflow"
-    if platform.machine() == "x86_64":  # the default on newer processors, and stacks gain from it on older ones
-        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
 
 def prepare_mxnet() -> None:
@@ -36,6 +34,3 @@ def prepare_mxnet() -> None:
     if not NUMPY_1 and any(distributions(name="mxnet")):
         raise UsageError(f"MXNet breaks on NumPy {np.__version__}; install 'numpy<2', {OWN_INTERPRETER}")
     vars(np).setdefault("bool", bool)  # MXNet reads this alias, which NumPy 1.24 removed
-    os.environ["MXNET_ENGINE_TYPE"] = "NaiveEngine"  # runs each operator at once, in the caller's thread
-    os.environ["MXNET_SUBGRAPH_BACKEND"] = "NONE"  # fused graphs keep a stale copy of the weights
-    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"

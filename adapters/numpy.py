@@ -3,9 +3,9 @@
 import numpy as np
 
 from dropbench.adapter import Adapter, Batch, Trace
-from dropbench.reference.layers import draw_mask
-from dropbench.reference.network import Reference
-from dropbench.spec import Array, Dropout, Model, Weights
+from dropbench.network import Array, Dropout, Model, Weights
+from dropbench.network.layers import draw_mask
+from dropbench.network.reference import Reference
 
 
 class NumpyAdapter(Adapter):

@@ -19,13 +19,13 @@ import psutil
 from plain.common import CASES
 
 import dropbench
-from dropbench.workers.process import ENVIRONMENT
+from dropbench.execution.process import ENVIRONMENT
 
 FRAMEWORKS = ("torch", "keras", "mxnet")
 SONAR = [case for case in CASES if case.startswith("sonar")]
 EXPORT_AN_MXNET_MODEL = """
 import sys
-from dropbench.adapters.mxnet import mx
+from dropbench.adapters.mxnet.adapter import mx
 nn = mx.gluon.nn
 model = nn.HybridSequential()
 model.add(nn.Dense(128, "relu"), nn.Dropout(0.5), nn.Dense(64, "relu"), nn.Dropout(0.3), nn.Dense(10))

@@ -7,8 +7,9 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from dropbench.errors import UsageError, brief
-from dropbench.host import Host
-from dropbench.spec import Array
+from dropbench.execution.job import Host, Job
+from dropbench.frozen import Frozen
+from dropbench.network import Array
 
 
 def open_image(file: str) -> Image.Image:
@@ -29,7 +30,7 @@ def _load(folder: str) -> tuple[Any, Any, bool]:
     import torch
     from transformers import AutoImageProcessor, AutoModel
 
-    from dropbench.adapters.torch import Linear
+    from dropbench.adapters.torch.adapter import Linear
 
     try:
         processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
@@ -46,13 +47,21 @@ def _load(folder: str) -> tuple[Any, Any, bool]:
     return processor, model.float(), not loading["missing_keys"]
 
 
-def features(host: Host, folder: str, files: list[str]) -> Array:
-    import torch
+class Features(Frozen):
+    rows: Array
 
-    processor, model, has_pooler = _load(folder)
-    with torch.inference_mode():
-        inputs = torch.cat([processor(open_image(file), return_tensors="pt").pixel_values for file in files])
-        found = model(pixel_values=inputs)
-    # A classifier's checkpoint often has no pooler, which would then be random. Its first token serves.
-    pooled = getattr(found, "pooler_output", None) if has_pooler else None
-    return (found.last_hidden_state[:, 0] if pooled is None else pooled).flatten(1).numpy()
+
+class ComputeFeatures(Job[Features]):
+    folder: str
+    files: list[str]
+
+    def run(self, host: Host) -> Features:
+        import torch
+
+        processor, model, has_pooler = _load(self.folder)
+        with torch.inference_mode():
+            inputs = torch.cat([processor(open_image(file), return_tensors="pt").pixel_values for file in self.files])
+            found = model(pixel_values=inputs)
+        # A classifier's checkpoint often has no pooler, which would then be random. Its first token serves.
+        pooled = getattr(found, "pooler_output", None) if has_pooler else None
+        return Features(rows=(found.last_hidden_state[:, 0] if pooled is None else pooled).flatten(1).numpy())

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from dropbench.dataset import Dataset
 from dropbench.errors import UsageError
-from dropbench.experiment import Data
+from dropbench.study.data import Dataset
+from dropbench.study.experiment import Data
 
 CHECKSUMS = {
     "sonar.csv": "e90434cdbf00fcf93ffa911fe447ae25606979658e60f1d32e155c3b5240234d",

@@ -9,9 +9,9 @@ import pandas as pd
 import pyarrow.parquet
 from bs4 import UnicodeDammit
 
-from dropbench.dataset import MAX_ROWS, MAX_VALUES
 from dropbench.errors import UsageError, brief
-from dropbench.experiment import Data
+from dropbench.study.data import MAX_ROWS, MAX_VALUES
+from dropbench.study.experiment import Data
 
 from . import layout
 

@@ -13,12 +13,14 @@ from PIL import Image
 from rich.console import Console
 from rich.progress import track
 
-from dropbench.dataset import MAX_CLASSES, Dataset
 from dropbench.errors import UsageError
-from dropbench.experiment import Data
-from dropbench.results.store import write_whole
-from dropbench.workers.frameworks import parse_framework
-from dropbench.workers.pool import Pool
+from dropbench.execution.frameworks import parse_framework
+from dropbench.execution.pool import Pool
+from dropbench.execution.store import write_whole
+from dropbench.study.data import MAX_CLASSES, Dataset
+from dropbench.study.experiment import Data
+
+from .backbone import ComputeFeatures
 
 # Self-supervised, so its features suit more than ImageNet's classes; small enough for a laptop; Apache 2.0.
 DEFAULT_BACKBONE = "facebook/dinov2-small"
@@ -136,8 +138,8 @@ def _features(digests: dict[Path, str], backbone: str) -> np.ndarray:
             raise UsageError(f"{path} cannot be read as an image; convert it to JPEG or PNG, or remove it") from None
 
     def compute(paths: list[Path]) -> None:
-        arguments = {"folder": str(folder), "files": list(map(str, paths))}
-        for path, row in zip(paths, pool.call(torch, "datasets.backbone:features", arguments), strict=True):
+        job = ComputeFeatures(folder=str(folder), files=list(map(str, paths)))
+        for path, row in zip(paths, pool.call(torch, job).rows, strict=True):
             np.save(buffer := io.BytesIO(), row)
             write_whole(cache / f"{digests[path]}.npy", buffer.getvalue())
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from dropbench.dataset import MAX_CLASSES, Dataset
 from dropbench.errors import UsageError
-from dropbench.experiment import Data
-from dropbench.spec import Array
+from dropbench.network import Array
+from dropbench.study.data import MAX_CLASSES, Dataset
+from dropbench.study.experiment import Data
 
 from . import columns
 from .files import check_size, read_table

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 from support import SMALL, start_framework
 
-from dropbench.workers.process import ENVIRONMENT
+from dropbench.execution.process import ENVIRONMENT
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

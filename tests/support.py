@@ -4,12 +4,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-from dropbench.checks.verification import verify
-from dropbench.dataset import load_dataset
-from dropbench.experiment import Experiment
-from dropbench.host import Host
-from dropbench.splits import Splits
-from dropbench.workers.serve import load_adapter
+from dropbench.datasets.loading import load_dataset
+from dropbench.execution.job import Host
+from dropbench.jobs.verification.job import verify
+from dropbench.study.experiment import Experiment
+from dropbench.study.splits import Splits
+from dropbench.worker import load_adapter
 
 ROOT = Path(__file__).parent.parent
 FRAMEWORKS = ("torch", "keras", "mxnet")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import FRAMEWORKS, checks_of
 
-from dropbench.reference.rounding import EPSILON, LOGARITHM
+from dropbench.network.rounding import EPSILON, LOGARITHM
 
 
 def random_fields(seed):
@@ -66,7 +66,7 @@ def test_random_spec_raises_no_false_alarm(inside, framework, seed):
 
 
 def checks_on_onednn():
-    from dropbench.adapters import torch
+    from dropbench.adapters.torch import adapter as torch
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "ONEDNN_IS_FASTER", True)

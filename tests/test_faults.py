@@ -3,7 +3,7 @@
 import pytest
 from faults import catalogue, examine
 
-from dropbench.checks.diagnosis import UNKNOWN
+from dropbench.judge.diagnosis import UNKNOWN
 
 
 @pytest.mark.parametrize(("framework", "name"), catalogue())

@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 from support import ROOT
 
 from dropbench.adapter import each_step
-from dropbench.dataset import Dataset, load_dataset
-from dropbench.experiment import Data, Recipe, Split
-from dropbench.feed import Feed
-from dropbench.splits import Splits
+from dropbench.datasets.loading import load_dataset
+from dropbench.study.data import Dataset
+from dropbench.study.experiment import Data, Recipe, Split
+from dropbench.study.feed import Feed
+from dropbench.study.splits import Splits
 
 
 def numbered(rows, **more):

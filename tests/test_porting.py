@@ -12,7 +12,7 @@ from support import FRAMEWORKS, ROOT
 import dropbench
 from dropbench.cli import main
 from dropbench.errors import UsageError
-from dropbench.porting import hosted
+from dropbench.porting import jobs as hosted
 from dropbench.porting.differences import Side
 from dropbench.porting.portable import Portable
 from dropbench.porting.proof import generated_inputs, prove

@@ -7,12 +7,11 @@ from hypothesis import strategies as st
 
 from dropbench.adapter import Batch
 from dropbench.adapters.numpy import NumpyAdapter
-from dropbench.checks.verdicts import Comparison, judged
-from dropbench.reference import layers, optimizers
-from dropbench.reference.losses import row_losses
-from dropbench.reference.network import Reference
-from dropbench.reference.rounding import Rounded
-from dropbench.spec import Dropout, Model, is_trained
+from dropbench.judge.findings import Comparison, judged
+from dropbench.network import Dropout, Model, is_trained, layers, optimizers
+from dropbench.network.losses import row_losses
+from dropbench.network.reference import Reference
+from dropbench.network.rounding import Rounded
 
 
 @pytest.mark.parametrize("task", ["binary", "multiclass", "regression"])

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from scipy import stats
 from sklearn import metrics
 
-from dropbench.checks.masks import ENOUGH, FALSE_ALARM, surprise, surprise_limit
-from dropbench.results import statistics
+from dropbench.judge.masks import ENOUGH, FALSE_ALARM, surprise, surprise_limit
 from dropbench.results.scoring import confusion_matrix, kappa, row_scores
-from dropbench.results.statistics import Scores
+from dropbench.study import statistics
+from dropbench.study.statistics import Scores
 
 RUNS = 1000
 

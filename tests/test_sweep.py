@@ -12,10 +12,10 @@ from support import FAST, numbers
 
 import dropbench
 from dropbench.cli import main
-from dropbench.dataset import load_dataset
 from dropbench.datasets.backbone import open_image
-from dropbench.experiment import Data
+from dropbench.datasets.loading import load_dataset
 from dropbench.reporting.answers import answers
+from dropbench.study.experiment import Data
 
 
 def noisy(seed, rows=150, features=8):

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dropbench.dataset import load_dataset
 from dropbench.datasets.columns import numbers
+from dropbench.datasets.loading import load_dataset
 from dropbench.errors import UsageError
-from dropbench.experiment import Data
+from dropbench.study.experiment import Data
 
 RANDOM = np.random.default_rng(0)
 TABLE = pd.DataFrame(

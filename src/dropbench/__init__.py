@@ -8,12 +8,12 @@ __version__ = "0.2.0"
 # Names load on first use, so that `dropbench --help` and the workers import only what they need.
 _PUBLIC = {
     "api": ("run", "verify", "assert_parity", "report", "frameworks", "defaults"),
-    "sweeping": ("sweep",),
+    "sweeps.command": ("sweep",),
     "porting.commands": ("port", "compare"),
     "reporting.changes": ("diff",),
     "adapter": ("Adapter", "Batch", "Trace"),
-    "spec": ("Model",),
-    "experiment": ("Experiment", "load_experiment"),
+    "network": ("Model",),
+    "study.experiment": ("Experiment", "load_experiment"),
     "results.tables": ("Results",),
     "errors": ("UsageError",),
 }

@@ -5,15 +5,7 @@ from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple
 
 from dropbench.errors import UsageError
-from dropbench.spec import Array, Model, Weights
-
-
-class Batch(NamedTuple):
-    """The rows of one step. In a stack, each array has a leading axis of models."""
-
-    x: Array  # (rows, inputs) float32
-    y: Array  # (rows,) int64 class numbers for multiclass, else (rows, 1) float32
-    share: Array  # (rows,) each row's share of its model's loss: 1 / rows, or 0 for a row that only fills out a stack
+from dropbench.network import Array, Batch, Model, Weights
 
 
 class Trace(NamedTuple):

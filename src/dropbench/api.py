@@ -7,15 +7,15 @@ from typing import Any
 
 import pandas as pd
 
-from dropbench.experiment import DEFAULT_EXPERIMENTS, Experiment, load_experiment
+from dropbench.execution import store
+from dropbench.execution.frameworks import FrameworkName, FrameworkNames, installed_frameworks, parse_frameworks
+from dropbench.execution.pool import Pool
 from dropbench.reporting import answers
 from dropbench.reporting.page import write_report
-from dropbench.results import store
 from dropbench.results.tables import Results
 from dropbench.running.options import Options
 from dropbench.running.runner import Request, executed
-from dropbench.workers.frameworks import FrameworkName, FrameworkNames, installed_frameworks, parse_frameworks
-from dropbench.workers.pool import Pool
+from dropbench.study.experiment import DEFAULT_EXPERIMENTS, Experiment, load_experiment
 
 ExperimentName = str | Path | Experiment
 
@@ -64,7 +64,7 @@ def frameworks(names: FrameworkNames = None) -> pd.DataFrame:
         pool.start(wanted)
         running, details = pool.survey(wanted)
     for framework, description in running.items():
-        versions = (pair for pair in description["versions"].items() if pair[0] not in ("dropbench", "code"))
+        versions = (pair for pair in description.versions.items() if pair[0] not in ("dropbench", "code"))
         details[framework.label] = ", ".join(map(" ".join, versions))
     rows = [(each.label, each in running, details[each.label]) for each in wanted]
     return pd.DataFrame(rows, columns=["framework", "runs", "details"])

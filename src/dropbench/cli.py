@@ -102,8 +102,8 @@ def parser() -> argparse.ArgumentParser:
 
 
 def _list(frameworks: str = "") -> None:
-    from dropbench.experiment import builtin_experiments
     from dropbench.reporting.terminal import print_table
+    from dropbench.study.experiment import builtin_experiments
 
     found = dropbench.frameworks(frameworks)
     experiments = map(dropbench.load_experiment, builtin_experiments())

@@ -4,7 +4,7 @@ import tensorflow as tf
 
 from dropbench.adapter import Batch
 from dropbench.adapters.keras import KerasAdapter
-from dropbench.spec import is_matrix
+from dropbench.network import is_matrix
 from faults import NORMED, PLAIN, SGD, fault, with_layers
 
 

@@ -2,7 +2,7 @@ import numpy as np
 from mxnet import gluon, sym
 
 from dropbench.adapter import Batch, each_step
-from dropbench.adapters.mxnet import MXNetAdapter, build_layer
+from dropbench.adapters.mxnet.adapter import MXNetAdapter, build_layer
 from faults import HALVING, NORMED, PLAIN, SGD, fault, with_layers
 
 

@@ -1,20 +1,24 @@
 """The job that measures what a framework does when left alone. Every entry is read off numbers that it computed."""
 
 from collections.abc import Iterator
-from importlib.metadata import entry_points
 from typing import Any
 
 import numpy as np
 
-from dropbench.host import Host
+from dropbench.execution.job import Host, Job
+from dropbench.frozen import Frozen
 
 Rows = Iterator[tuple[str, str]]
 
 
-def measure(host: Host, name: str) -> dict[str, Any]:
-    framework = entry_points(group="dropbench.defaults")[name].load()
-    parts = (_dense, _dropout, _optimizers, _losses, _other_layers, _batches)
-    return {"defaults": {setting: found for part in parts for setting, found in part(framework)}}
+class Defaults(Frozen):
+    defaults: dict[str, str]  # what was found for each setting
+
+
+class MeasureDefaults(Job[Defaults]):
+    def run(self, host: Host) -> Defaults:
+        parts = (_dense, _dropout, _optimizers, _losses, _other_layers, _batches)
+        return Defaults(defaults=dict(row for part in parts for row in part(host.framework.defaults)))
 
 
 def _floats(values: Any) -> np.ndarray:

@@ -7,10 +7,10 @@ import numpy as np
 
 from dropbench.adapter import Adapter
 from dropbench.errors import JobError
-from dropbench.feed import CHUNK_VALUES, Feed, padded
-from dropbench.host import Host
-from dropbench.reference.losses import predictions, row_losses
-from dropbench.spec import Array
+from dropbench.execution.job import Host
+from dropbench.network import Array
+from dropbench.network.losses import predictions, row_losses
+from dropbench.study.feed import CHUNK_VALUES, Feed, padded
 
 CURVE_COLUMNS = ("train_loss", "train_accuracy", "test_loss", "test_accuracy")
 

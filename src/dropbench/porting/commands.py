@@ -7,18 +7,18 @@ from uuid import uuid4
 
 import numpy as np
 
-from dropbench.checks.verdicts import Check, skipped
 from dropbench.errors import UsageError
+from dropbench.execution import store
+from dropbench.execution.frameworks import DEFAULT_FRAMEWORKS, FrameworkNames
+from dropbench.judge.findings import Check, skipped
 from dropbench.messages import pack
-from dropbench.porting.bench import Bench
+from dropbench.network import Array
 from dropbench.porting.differences import Side, check_structure
 from dropbench.porting.proof import generated_inputs, prove
 from dropbench.porting.sources import Source, as_typed, assign_weights, parse_source, read_rows
+from dropbench.porting.workers import Bench
 from dropbench.reporting.page import write_report
-from dropbench.results import store
 from dropbench.results.tables import Results
-from dropbench.spec import Array
-from dropbench.workers.frameworks import DEFAULT_FRAMEWORKS, FrameworkNames
 
 
 def port(

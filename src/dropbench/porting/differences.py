@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dropbench.checks.verdicts import Check, judged, skipped
+from dropbench.judge.findings import Check, judged, skipped
+from dropbench.network import Activation, Array, BatchNorm, Dense, Dropout, Layer, Weights, of_layer
+from dropbench.network.rounding import EPSILON
 from dropbench.porting.portable import Portable
-from dropbench.reference.rounding import EPSILON
-from dropbench.spec import Activation, Array, BatchNorm, Dense, Dropout, Layer, Weights, of_layer
 
 UNCHANGED = {"bias": 0, "shift": 0, "scale": 1, "mean": 0, "variance": 1}  # values that do nothing, or were never set
 Difference = tuple[str, str, str]  # where, cause, fix

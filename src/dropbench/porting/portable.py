@@ -7,7 +7,7 @@ import numpy as np
 
 from dropbench.errors import UsageError
 from dropbench.frozen import Frozen
-from dropbench.spec import Array, Dense, Layer, Model, Weights, index_and_role
+from dropbench.network import Array, Dense, Layer, Model, Weights, index_and_role
 
 Final = Literal["softmax", "log_softmax"]
 SUPPORTED = (

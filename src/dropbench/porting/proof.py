@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dropbench.checks.verdicts import Check, Comparison, count_different, judged, skipped
+from dropbench.judge.findings import Check, Comparison, count_different, judged, skipped
+from dropbench.network import Array, Dropout
+from dropbench.network.losses import log_softmax
+from dropbench.network.reference import Reference
+from dropbench.network.rounding import Rounded
 from dropbench.porting.differences import Side, check_structure
 from dropbench.porting.portable import Portable
-from dropbench.reference.losses import log_softmax
-from dropbench.reference.network import Reference
-from dropbench.reference.rounding import Rounded
-from dropbench.spec import Array, Dropout
 
 GENERATED_ROWS = 512
 ROWS_AT_ONCE = 2048

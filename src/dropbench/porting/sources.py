@@ -1,14 +1,14 @@
 """How users name a model, its weights and their own inputs."""
 
 import re
-from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from dropbench.datasets.tables import read_inputs
 from dropbench.errors import UsageError
-from dropbench.spec import Array
+from dropbench.network import Array
 
 FORMS = "give *-symbol.json (MXNet), a .keras or .h5 file (Keras), or file.py:name (PyTorch)"
 IMPORT = re.compile(r"^\s*(?:import|from) (torch|keras|tensorflow|mxnet)", re.MULTILINE)
@@ -78,7 +78,7 @@ def assign_weights(files: list[Any], models: list[Any]) -> list[Any]:
 
 def read_rows(data: Any, width: int) -> Array:
     if isinstance(data, str | Path):
-        data = entry_points(group="dropbench.inputs")["file"].load()(Path(data), width)
+        data = read_inputs(Path(data), width)
     try:
         rows = np.asarray(np.empty((0, width)) if data is None else data, np.float32)
         rows = rows.reshape(len(rows), width)

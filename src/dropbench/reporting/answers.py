@@ -4,9 +4,11 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from dropbench.checks.verdicts import INFERENCE_CHECKS
+from dropbench.judge.findings import INFERENCE_CHECKS
 from dropbench.reporting.effects import effects_answer, is_sweep
 from dropbench.reporting.phrases import METRICS, Answer, counted, figures, listed, points, score, seconds, sentence
+from dropbench.reporting.ports import same_network_answer
+from dropbench.reporting.speed import speed_answer
 from dropbench.results.tables import Results
 
 QUICK = "Quick run: training was cut to a twentieth of its epochs, so these are not the experiments' real scores."
@@ -39,32 +41,12 @@ def answers(results: Results) -> list[Answer]:
     if kind == "defaults":
         return []
     if kind in ("port", "compare"):
-        return [_same_network(results), _inference(results)]
+        return [same_network_answer(results), _inference(results)]
     checked = [_agreement(results), _inference(results)]
     if kind == "verify":
         return checked
-    effects, speed = effects_answer(results), _speed(results)
+    effects, speed = effects_answer(results), speed_answer(results)
     return [effects, *checked, speed] if is_sweep(results) else [*checked, effects, speed]
-
-
-def _same_network(results: Results) -> Answer:
-    checks, question = results.checks, "Is it the same network?"
-    same = checks[checks.check.str.startswith("same_")]
-    if (same.status == "fail").any():
-        return Answer(question, "bad", "No.", [sentence(same.cause[same.status == "fail"].iloc[0])])
-    if (checks.check == "job").any():
-        return Answer(question, "bad", "Unknown: the proof did not run to its end.", [])
-    if (same.status == "skipped").any():
-        why = [sentence(same.cause[same.status == "skipped"].iloc[0])]
-        return Answer(
-            question, "open" if results.ok else "bad", "The layers and weights are, but that is not proven.", why
-        )
-    outputs = next(same[same.check == "same_predictions"].itertuples())
-    apart = f"differ by {outputs.relative:.1e} of their size" if outputs.relative else "are identical"
-    details = [f"Outputs and gradients agree to float32 rounding. The outputs {apart}."]
-    if not results.ok:
-        return Answer(question, "bad", "At inference, yes. In training, no.", details)
-    return Answer(question, "good", "Yes.", details)
 
 
 def _agreement(results: Results) -> Answer:
@@ -111,38 +93,6 @@ def _inference(results: Results) -> Answer:
     if len(unchecked):
         details.append(f"Not checked in {listed(unchecked.framework)}.")
     return Answer(question, "open" if len(unchecked) else "good", f"Yes, in {listed(shown.framework)}.", details)
-
-
-def _speed(results: Results) -> Answer:
-    question, details, leads = "Which framework is fastest?", [], []
-    winners: dict[str, list[str]] = {}
-    if results.timings.empty:
-        return Answer(question, "open", "Not timed.", [])
-    several = results.timings.duplicated(["experiment", "framework"]).any()
-    for (experiment, variant), timed in results.timings.groupby(["experiment", "variant"], sort=False):
-        name = f"{experiment} {variant}" if several else experiment
-        failed = timed.parity.isin(["fail", "skipped"])
-        ranked = list(timed[~failed].sort_values("step_seconds").itertuples())
-        text = "nothing to rank"
-        if ranked:
-            first, *rest = ranked
-            text = f"{first.framework} takes {seconds(first.step_seconds)} a step"
-            text += "".join(f", {each.framework} {each.step_seconds / first.step_seconds:.2f}× that" for each in rest)
-            # The ratios are paired round by round, against the fastest of all that were timed.
-            if rest and all(each.ratio_low > first.ratio_high for each in rest):
-                winners.setdefault(first.framework, []).append(name)
-                leads.append(rest[0].step_seconds / first.step_seconds)
-            elif rest:
-                text += "; too close to call"
-        left_out = f" ({listed(timed.framework[failed])} failed parity, and is not ranked)" if failed.any() else ""
-        details.append(f"{name}: {text}{left_out}.")
-    details.append("One model on one thread in dropbench's fast loop. Plain loops may rank otherwise.")
-    if not winners:
-        alone = results.timings.framework.nunique() == 1
-        return Answer(question, "plain", "Only one framework was timed." if alone else "No clear winner.", details)
-    wins = "; ".join(f"{framework} on {listed(names)}" for framework, names in winners.items())
-    lead = " to ".join(dict.fromkeys(f"{each - 1:.0%}" for each in (min(leads), max(leads))))
-    return Answer(question, "plain", f"{wins}. The next takes {lead} longer.", details)
 
 
 def summary_table(results: Results) -> list[list[str]]:

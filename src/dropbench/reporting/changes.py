@@ -8,8 +8,8 @@ import pandas as pd
 
 from dropbench.errors import UsageError
 from dropbench.reporting.phrases import score, seconds
-from dropbench.results import statistics
 from dropbench.results.tables import SEVERITY, Results, worst_status
+from dropbench.study import statistics
 
 Rows = Iterator[tuple[str, str, str, str, str]]
 TIME_NOISE = 1.25  # two runs on one idle machine differ by less, though the rounds within each agree more closely

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dropbench.reference.losses import predictions
-from dropbench.reference.network import Reference
+from dropbench.network.losses import predictions
+from dropbench.network.reference import Reference
 from dropbench.reporting.phrases import METRICS
 from dropbench.reporting.vega import INK, Chart, by_framework, chart, label, mark, number, rule
 from dropbench.results.tables import ALL, Results

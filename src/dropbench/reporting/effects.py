@@ -6,8 +6,8 @@ from typing import Any
 import pandas as pd
 
 from dropbench.reporting.phrases import METRICS, Answer, counted, listed, points, score
-from dropbench.results import statistics
 from dropbench.results.tables import ALL, Results
+from dropbench.study import statistics
 
 QUESTION = "Does dropout help?"
 

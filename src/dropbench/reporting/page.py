@@ -14,15 +14,15 @@ import pandas as pd
 import platformdirs
 from PIL import Image
 
-from dropbench.checks.verdicts import DESCRIPTIONS
+from dropbench.execution.store import write_whole
+from dropbench.judge.findings import DESCRIPTIONS
+from dropbench.network import Array, Model
 from dropbench.reporting import answers, exports, phrases
 from dropbench.reporting.charts import Charts
 from dropbench.reporting.effects import is_sweep
 from dropbench.reporting.history import found_history, history_charts, read_history
 from dropbench.reporting.vega import colours
-from dropbench.results.store import write_whole
 from dropbench.results.tables import Results, worst_status
-from dropbench.spec import Array, Model
 
 EMBEDDED_DOWNLOAD = 600_000  # characters; a larger table is linked
 LARGEST_MATRIX = 40

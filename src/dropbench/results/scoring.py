@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from dropbench.dataset import Metric
-from dropbench.results.statistics import Scores
-from dropbench.results.stored import KEYS, Key, Stored
-from dropbench.spec import Array
+from dropbench.network import Array
+from dropbench.results.reading import KEYS, Key, Stored
+from dropbench.study.data import Metric
+from dropbench.study.statistics import Scores
 
 COLUMNS = [
     *KEYS,

@@ -10,24 +10,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dropbench.checks.verdicts import Check
+from dropbench.execution.store import JobEntry
 from dropbench.jobs.evaluation import CURVE_COLUMNS
-from dropbench.results import statistics
+from dropbench.judge.findings import Check
+from dropbench.network import Array, Weights
+from dropbench.results.reading import KEYS, Key, Stored
 from dropbench.results.scoring import Scored, kappa, score_models
-from dropbench.results.statistics import Scores
-from dropbench.results.store import JobEntry
-from dropbench.results.stored import KEYS, Key, Stored
-from dropbench.spec import Array, Weights
+from dropbench.results.timings import timing_table
+from dropbench.study import statistics
+from dropbench.study.statistics import Scores
 
 ALL = "all"  # the framework of an effect that is pooled over frameworks
 OPTIONAL = ("audit", "features")  # an adapter may skip these and still be ok
 UNFINISHED = "it has not finished; run the same command with the same --out to go on"
 SEVERITY = ("pass", "convention", "skipped", "fail")
 CHECK_COLUMNS = ["framework", "experiment", "check", "status", "measured", "limit", "cause", "fix", "variant"]
-TIMING_COLUMNS = [
-    *(*KEYS, "import_seconds", "build_seconds", "step_seconds", "step_low", "step_high", "ratio", "ratio_low"),
-    *("ratio_high", "latency_seconds", "rows_per_second", "peak_bytes", "parity", "host"),
-]
 
 
 def worst_status(statuses: Any) -> str:
@@ -158,19 +155,7 @@ class Results:
     @cached_property
     def timings(self) -> pd.DataFrame:
         """One model alone on one thread, in dropbench's loop. `ratio` is the step's time over the fastest one's."""
-        rows = []
-        for job, stored in self.stored.of_kind("timing"):
-            timed = {framework: times for framework, times in stored["times"].items() if "error" not in times}
-            rounds = {framework: pd.DataFrame(times["rounds"]) for framework, times in timed.items()}
-            fastest = min((own.step for own in rounds.values()), key=np.median, default=None)
-            for framework, own in rounds.items():
-                key = (job.experiment, job.variant, framework)
-                row = timed[framework] | dict(zip(KEYS, key, strict=True))
-                row["step_seconds"], row["step_low"], row["step_high"], _ = statistics.median(own.step)
-                row["ratio"], row["ratio_low"], row["ratio_high"], _ = statistics.median(own.step / fastest)
-                row["latency_seconds"], row["rows_per_second"] = own.latency.median(), 1 / own.row.median()
-                rows.append(row | {"parity": self.parity.get(key, "skipped")})
-        return pd.DataFrame(rows, columns=TIMING_COLUMNS)
+        return timing_table(self.stored, self.parity)
 
     @cached_property
     def defaults(self) -> pd.DataFrame:

@@ -2,9 +2,9 @@
 
 import psutil
 
-from dropbench.checks.verification import short_steps
 from dropbench.errors import UsageError
-from dropbench.spec import Model
+from dropbench.jobs.verification.job import short_steps
+from dropbench.network import Model
 
 STEP_SECONDS, VALUE_SECONDS, MULTIPLICATION_SECONDS = 1.5e-4, 6e-9, 6e-11
 JOB_SECONDS = 0.3

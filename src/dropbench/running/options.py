@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
+from dropbench.execution.frameworks import FrameworkName, framework_names
+from dropbench.execution.pool import PATIENCE
 from dropbench.frozen import Frozen
-from dropbench.workers.frameworks import FrameworkName, framework_names
-from dropbench.workers.pool import PATIENCE
 
 
 class Options(Frozen):

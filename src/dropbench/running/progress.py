@@ -7,7 +7,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-from dropbench.running.study import Job
+from dropbench.running.study import Planned
 
 
 class Bars:
@@ -29,13 +29,13 @@ class Bars:
     def say(self, text: str) -> None:
         self.progress.console.print(text, style="dim", soft_wrap=True)
 
-    def plan(self, jobs: list[Job], reused: int, folder: Path) -> None:
+    def plan(self, jobs: list[Planned], reused: int, folder: Path) -> None:
         self.say(f"{len(jobs)} jobs to do in {folder}" + (f"; {reused} are stored there already" if reused else ""))
         for label in dict.fromkeys(job.framework.label for job in jobs):
             total = sum(job.seconds for job in jobs if job.framework.label == label)
             self.tasks[label] = self.progress.add_task(label, total=total * (1 - 1e-9))
 
-    def advance(self, job: Job, done: float) -> None:
+    def advance(self, job: Planned, done: float) -> None:
         with self.lock:
             gained = done - self.done.get(job.entry.key, 0)
             self.progress.advance(self.tasks[job.framework.label], gained * job.seconds)

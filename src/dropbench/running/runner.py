@@ -8,19 +8,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dropbench.dataset import Dataset
 from dropbench.errors import JobError, UsageError
-from dropbench.experiment import Experiment
+from dropbench.execution import store
+from dropbench.execution.cluster import Cluster
+from dropbench.execution.frameworks import DEFAULT_FRAMEWORKS, parse_frameworks
+from dropbench.execution.pool import Pool
 from dropbench.messages import pack
-from dropbench.results import store
 from dropbench.running import rounds
 from dropbench.running.options import Options
 from dropbench.running.progress import Bars
 from dropbench.running.scheduling import run_jobs
-from dropbench.running.study import Job, Study, defaults_jobs, prepare, workers_that_fit
-from dropbench.workers.cluster import Cluster
-from dropbench.workers.frameworks import DEFAULT_FRAMEWORKS, parse_frameworks
-from dropbench.workers.pool import Pool
+from dropbench.running.study import Planned, Study, defaults_jobs, prepare, workers_that_fit
+from dropbench.study.data import Dataset
+from dropbench.study.experiment import Experiment
 
 Outcomes = Generator[tuple[store.JobEntry, Any]]  # each job with its result or its exception
 
@@ -75,8 +75,8 @@ class Run:
         self.running, self.missing = pool.survey(frameworks)
         if self.missing and (named or not self.running or options.device != "cpu"):
             raise UsageError("\n".join(f"{label} cannot run: {reason}" for label, reason in self.missing.items()))
-        self.versions = {framework.label: description["versions"] for framework, description in self.running.items()}
-        self.jobs: list[Job] = []
+        self.versions = {framework.label: description.versions for framework, description in self.running.items()}
+        self.jobs: list[Planned] = []
         self.timings: dict[store.JobEntry, Study] = {}
         for study in self.studies:
             for framework, description in self.running.items():
@@ -119,14 +119,14 @@ class Run:
     def _work(self, folder: Path) -> Outcomes:
         pending = [job for job in self.jobs if not store.job_path(folder, job.entry.key).exists()]
         self.bars.plan(pending, reused=len(self.jobs) - len(pending), folder=folder)
-        imports = {framework.label: description["import_seconds"] for framework, description in self.running.items()}
+        imports = {framework.label: description.import_seconds for framework, description in self.running.items()}
         for job, outcome in run_jobs(pending, self.workers, self._send, imports):
             self.bars.advance(job, 1)
             yield job.entry, outcome
 
-    def _send(self, job: Job) -> Any:
+    def _send(self, job: Planned) -> Any:
         progress, versions = partial(self.bars.advance, job), self.versions[job.framework.label]
-        return self.pool.call(job.framework, job.function, job.arguments(), job.data, progress, versions)
+        return self.pool.call(job.framework, job.make(), job.data, progress, versions).model_dump()
 
     def _manifest(self) -> store.Manifest:
         request = self.request

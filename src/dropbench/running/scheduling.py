@@ -6,20 +6,20 @@ from collections import Counter
 from collections.abc import Callable, Generator
 from typing import Any
 
-from dropbench.running.study import Job
+from dropbench.running.study import Planned
 
 
 def run_jobs(
-    jobs: list[Job], workers: int, run: Callable[[Job], Any], imports: dict[str, float]
-) -> Generator[tuple[Job, Any]]:
+    jobs: list[Planned], workers: int, run: Callable[[Planned], Any], imports: dict[str, float]
+) -> Generator[tuple[Planned, Any]]:
     """Each job with its result or exception, as they end. The longest go first, to frameworks with a worker free."""
-    waiting: dict[str, list[Job]] = {}
+    waiting: dict[str, list[Planned]] = {}
     for job in sorted(jobs, key=lambda job: job.seconds):
         waiting.setdefault(job.framework.label, []).append(job)
     free, left = Counter(waiting.keys()), {label: sum(job.seconds for job in own) for label, own in waiting.items()}
-    lock, finished = threading.Lock(), queue.Queue[tuple[Job, Any]](maxsize=workers)
+    lock, finished = threading.Lock(), queue.Queue[tuple[Planned, Any]](maxsize=workers)
 
-    def take() -> Job | None:
+    def take() -> Planned | None:
         with lock:
             # Another worker is worth starting only for more work than its import takes.
             labels = [label for label, own in waiting.items() if own and (free[label] or left[label] > imports[label])]

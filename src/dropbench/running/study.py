@@ -5,38 +5,31 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from importlib.metadata import entry_points
 from typing import Any, NamedTuple
 
-from dropbench.checks.verification import STACK, short_steps
-from dropbench.dataset import Dataset, load_dataset
+from dropbench.datasets.loading import load_dataset
 from dropbench.errors import UsageError
-from dropbench.experiment import Experiment, Recipe
-from dropbench.feed import build_model
-from dropbench.results.store import JobEntry
+from dropbench.execution.frameworks import Framework
+from dropbench.execution.job import Description, Job
+from dropbench.execution.store import JobEntry
+from dropbench.jobs.defaults import MeasureDefaults
+from dropbench.jobs.training import Train
+from dropbench.jobs.verification.job import STACK, Verify, short_steps
 from dropbench.running import estimates
 from dropbench.running.options import Options
-from dropbench.splits import Place, Splits
-from dropbench.workers.frameworks import Framework
-
-FUNCTIONS = {
-    "train": "jobs.training:train",
-    "verify": "checks.verification:verify",
-    "defaults": "jobs.defaults:measure",
-}
+from dropbench.study.data import Dataset
+from dropbench.study.experiment import Experiment, Recipe
+from dropbench.study.feed import build_model
+from dropbench.study.splits import Place, Splits
 
 
 @dataclass(frozen=True)
-class Job:
+class Planned:
     entry: JobEntry  # its key is a digest of all that the result depends on
     framework: Framework
-    arguments: Callable[[], dict[str, Any]]  # made when they are sent, as they hold row numbers
+    make: Callable[[], Job]  # called when it is sent, as a job holds row numbers
     seconds: float = estimates.JOB_SECONDS
     data: Dataset | None = None
-
-    @property
-    def function(self) -> str:
-        return FUNCTIONS[self.entry.kind]
 
 
 class Work(NamedTuple):
@@ -44,7 +37,7 @@ class Work(NamedTuple):
 
     kind: str
     part: Any  # tells it from the variant's other jobs of that kind
-    arguments: Callable[[], dict[str, Any]]
+    make: Callable[[], Job]
     models: int
     steps: int
 
@@ -53,13 +46,11 @@ def digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
 
 
-def defaults_jobs(running: dict[Framework, Any]) -> Iterator[Job]:
-    measurable = entry_points(group="dropbench.defaults").names
+def defaults_jobs(running: dict[Framework, Description]) -> Iterator[Planned]:
     for framework, description in running.items():
-        if framework.target in measurable:
-            key = digest("defaults", framework.label, description["versions"])
-            entry = JobEntry(key=key, kind="defaults", framework=framework.label)
-            yield Job(entry, framework, partial(dict, name=framework.target))
+        if description.has_defaults:
+            key = digest("defaults", framework.label, description.versions)
+            yield Planned(JobEntry(key=key, kind="defaults", framework=framework.label), framework, MeasureDefaults)
 
 
 class Study:
@@ -84,13 +75,13 @@ class Study:
         key = digest(kind, name, variant, framework, *inputs, *depends_on)
         return JobEntry(key=key, kind=kind, framework=framework, experiment=name, variant=variant)
 
-    def jobs(self, framework: Framework, description: dict[str, Any], train: bool, full: bool) -> Iterator[Job]:
-        identity = framework.label, framework.device, description["versions"]
+    def jobs(self, framework: Framework, description: Description, train: bool, full: bool) -> Iterator[Planned]:
+        identity = framework.label, framework.device, description.versions
         for variant, model in self.models.items():
-            for work in self._work(variant, description["stacks"], train, full):
+            for work in self._work(variant, description.stacks, train, full):
                 entry = self.entry(work.kind, variant, *identity, work.part)
-                yield Job(
-                    entry, framework, work.arguments, estimates.job_seconds(model, work.models, work.steps), self.data
+                yield Planned(
+                    entry, framework, work.make, estimates.job_seconds(model, work.models, work.steps), self.data
                 )
 
     def result_bytes(self) -> int:
@@ -114,11 +105,11 @@ class Study:
         for places in self.splits.stacks(recipe, repeats, size) if train else ():
             yield Work("train", places, partial(self._to_train, recipe, places), len(places), steps)
 
-    def _to_verify(self, recipe: Recipe, **form: bool) -> dict[str, Any]:
-        return {"recipe": recipe, "member": self.splits.member((0, 0)), "seed": self.seed} | form
+    def _to_verify(self, recipe: Recipe, stack: bool = False, full: bool = False) -> Verify:
+        return Verify(recipe=recipe, member=self.splits.member((0, 0)), seed=self.seed, stack=stack, full=full)
 
-    def _to_train(self, recipe: Recipe, places: list[Place]) -> dict[str, Any]:
-        return {"recipe": recipe, "members": list(map(self.splits.member, places)), "seed": self.seed}
+    def _to_train(self, recipe: Recipe, places: list[Place]) -> Train:
+        return Train(recipe=recipe, members=list(map(self.splits.member, places)), seed=self.seed)
 
 
 def prepare(experiments: Sequence[Experiment], options: Options, given: Dataset | None = None) -> list[Study]:

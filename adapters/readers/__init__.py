@@ -1,1 +1,0 @@
-"""For each framework: `read` a saved model, or `wrap` a live one of a type in `MODELS`."""

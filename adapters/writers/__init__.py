@@ -1,1 +1,0 @@
-"""For each framework: the `source` of a port's model.py, and how to `save` its weights."""

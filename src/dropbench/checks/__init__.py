@@ -1,1 +1,0 @@
-"""The checks that an adapter trains and predicts as the spec says. docs/parity.md explains the method."""

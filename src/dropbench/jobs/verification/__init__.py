@@ -1,0 +1,1 @@
+"""Drives an adapter through the steps that the judge needs to see."""

@@ -1,0 +1,1 @@
+"""From a network and its recorded steps to findings. It knows no adapter, worker or file."""

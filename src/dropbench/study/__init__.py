@@ -1,0 +1,1 @@
+"""What is studied: experiments, their data, splits and batches, and the statistics of their scores."""

@@ -1,0 +1,49 @@
+"""Data in memory."""
+
+import hashlib
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from dropbench.frozen import Frozen
+from dropbench.network import Array, Task
+
+Metric = Literal["accuracy", "balanced_accuracy", "r2"]
+UNEVEN = 1.5  # classes are uneven when the largest has more than this many times the rows of the smallest
+MAX_ROWS, MAX_VALUES, MAX_CLASSES = 10_000_000, 500_000_000, 1000
+
+
+class Dataset(Frozen):
+    x: Array  # (rows, features); NaN marks a missing value, and needs `standardize`
+    y: Array  # class numbers, or the values to predict
+    classes: tuple[str, ...] = ()  # none for regression
+    unit: float = 1.0  # x is multiplied by this as it is batched, so that pixels can stay bytes
+    standardize: bool = False  # centre and scale features, and a regression target, on each training fold
+    train_rows: int | None = None  # where the data's own test part begins
+    groups: Array | None = None  # rows with the same number stay in one fold
+    image_shape: tuple[int, int] | None = None
+    notes: tuple[str, ...] = ()  # what was understood from a user's file
+
+    @property
+    def task(self) -> Task:
+        return "regression" if not self.classes else "binary" if len(self.classes) == 2 else "multiclass"
+
+    @property
+    def outputs(self) -> int:
+        return len(self.classes) if self.task == "multiclass" else 1
+
+    @cached_property
+    def metric(self) -> Metric:
+        """The score that variants are compared on."""
+        if not self.classes:
+            return "r2"
+        counts = np.bincount(self.y)
+        return "balanced_accuracy" if counts.max() > UNEVEN * counts.min() else "accuracy"
+
+    @cached_property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(repr((self.x.shape, self.classes, self.unit, self.standardize)).encode())
+        for array in (self.x, self.y, self.groups):
+            digest.update(b"" if array is None else np.ascontiguousarray(array).data)
+        return digest.hexdigest()[:20]

@@ -1,0 +1,1 @@
+"""Whether dropout helps on a user's data."""

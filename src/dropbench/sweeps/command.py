@@ -1,0 +1,166 @@
+"""`sweep`: from a user's data to an experiment that tries each rate."""
+
+import sys
+import tomllib
+from collections.abc import Sequence
+from itertools import product
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dropbench.datasets.loading import load_dataset
+from dropbench.errors import UsageError
+from dropbench.reporting.page import write_report
+from dropbench.results.tables import Results
+from dropbench.running.options import Options
+from dropbench.running.runner import Request, executed
+from dropbench.study.data import Dataset
+from dropbench.study.experiment import Data, Experiment, Recipe
+
+RATES = (0, 0.2, 0.5, 0.8)
+PLACEMENTS = {"hidden": ("dropout",), "input": ("input_dropout",), "both": ("input_dropout", "dropout")}
+FOLDS = 5
+STEPS = 2000
+MAX_VARIANTS = 200
+Values = str | Sequence[Any]  # a list, or 'a,b'
+
+
+def sweep(
+    data: Any,
+    target: Any = None,
+    *,
+    rates: Values = RATES,
+    placement: Values = "hidden",
+    width: Values = (),
+    vary: Sequence[str] | dict[str, Sequence[Any]] = (),
+    folds: int | None = None,
+    epochs: int | None = None,
+    **options: Any,
+) -> Results:
+    """Train a network on `data` at each dropout rate, and say which rate is best.
+
+    `data` is a table's file, a folder of images, a DataFrame, or an array with `target` as a second array.
+    The other options are those of the command line.
+    """
+    reading = {name: options.pop(name) for name in Data.model_fields if name in options}
+    parsed, files = Options.parse(options), {}
+    changes = _changes(width, vary)
+    variants = _variants(_values(rates), _values(placement), changes)
+    if target is not None and np.ndim(target) == 0:
+        reading["target"], target = str(target), None
+    with TemporaryDirectory() as scratch:
+        # Data from memory is saved beside the results, so that the experiment can be run again.
+        for field, given, y in (("path", data, target), ("test", reading.pop("test", None), None)):
+            if isinstance(given, str | Path):
+                reading[field] = str(Path(given).resolve())
+            elif given is not None:
+                reading[field] = name = "data.parquet" if field == "path" else "test.parquet"
+                files[name] = _parquet(*given) if isinstance(given, tuple) else _parquet(given, y)
+                Path(scratch, name).write_bytes(files[name])
+        source = _source(reading)
+        dataset = load_dataset(source.relative_to(Path(scratch)))
+    if parsed.progress:
+        print(*dataset.notes, sep="\n", file=sys.stderr)
+    experiment = _experiment(source, dataset, variants, folds, epochs)
+    files["experiment.toml"] = experiment.toml().encode()
+    request = Request("sweep", ["run", "experiment.toml"], [experiment], parsed, data=dataset, files=files)
+    with executed(request) as folder:
+        return write_report(folder)
+
+
+def _values(given: Values) -> list[Any]:
+    if not isinstance(given, str):
+        return list(given) if isinstance(given, list | tuple) else np.ravel(given).tolist()
+    try:
+        return tomllib.loads(f"values = [{given}]")["values"]
+    except tomllib.TOMLDecodeError:
+        return [word.strip() for word in given.split(",")]
+
+
+def _source(reading: dict[str, Any]) -> Data:
+    kind = "images" if Path(reading.get("path", "")).is_dir() else "table"
+    if odd := set(reading) - {"path", "backbone"} if kind == "images" else set(reading) & {"backbone"}:
+        raise UsageError(f"--{odd.pop()} does not apply to {'a folder of images' if kind == 'images' else 'a table'}")
+    reading |= {name: [reading[name]] for name in ("ignore", "keep") if isinstance(reading.get(name), str)}
+    if (backbone := reading.get("backbone")) and Path(backbone).is_dir():
+        reading["backbone"] = str(Path(backbone).resolve())
+    return Data.parse({"source": kind} | reading)
+
+
+def _parquet(x: Any, y: Any = None) -> bytes:
+    table = x if isinstance(x, pd.DataFrame) else pd.DataFrame(np.reshape(x, (len(x), -1))).add_prefix("x")
+    table = table.reset_index(drop=True)
+    if y is not None:
+        if np.size(y) != len(table):
+            raise UsageError(f"the target needs a value for each of {len(table)} rows, and has the shape {np.shape(y)}")
+        table = pd.concat([table, pd.Series(np.ravel(y), name="target")], axis=1)
+    table = table.rename(columns=str)
+    if table.columns.has_duplicates:
+        raise UsageError(f"two columns are called {table.columns[table.columns.duplicated()][0]!r}; rename one")
+    mixed = table.columns[table.dtypes == np.dtype(object)]
+    return table.astype(dict.fromkeys(mixed, "string")).to_parquet()
+
+
+def _changes(width: Values, vary: Sequence[str] | dict[str, Sequence[Any]]) -> dict[str, list[Any]]:
+    pairs = vary.items() if isinstance(vary, dict) else (text.partition("=")[::2] for text in vary)
+    changes = {field.strip(): _values(values) for field, values in pairs}
+    for field, values in changes.items():
+        if field.partition(".")[0] not in Recipe.model_fields or field.count(".") != 1 or not values:
+            raise UsageError(f"--vary {field}: give PART.FIELD=A,B, with a PART of {', '.join(Recipe.model_fields)}")
+    return ({"width": widths} if (widths := _values(width)) else {}) | changes
+
+
+def _variants(rates: list[Any], placements: list[Any], changes: dict[str, list[Any]]) -> dict[str, dict[str, Any]]:
+    """Every combination. Each one's control is the same without dropout, so rate 0 is always tried."""
+    try:
+        rates = sorted({0.0, *map(float, rates)})
+    except (TypeError, ValueError):
+        raise UsageError(f"--rates: give numbers such as 0,0.2,0.5, not {','.join(map(str, rates))}") from None
+    if len(rates) < 2 or not all(0 <= rate <= 1 for rate in rates):
+        raise UsageError("--rates: each is the share to drop, from 0 to 1, and one must be above 0")
+    if not placements or not set(placements) <= set(PLACEMENTS):
+        raise UsageError(f"--placement: choose from {', '.join(PLACEMENTS)}")
+    if len(rates) * len(placements) * np.prod([len(values) for values in changes.values()]) > MAX_VARIANTS:
+        raise UsageError(f"this makes more than {MAX_VARIANTS} variants; vary fewer things at once")
+    variants = {}
+    for values, rate, placement in product(product(*changes.values()), rates, placements):
+        fields = dict(zip(changes, values, strict=True))
+        words = [f"{field.rpartition('.')[2]}={value}" for field, value in fields.items() if len(changes[field]) > 1]
+        name = " ".join([f"{rate:g}", *[placement] * (rate > 0 and len(placements) > 1), *words])
+        variant: dict[str, Any] = {"control": " ".join(["0", *words])} if rate else {}
+        for field, value in (fields | {f"network.{each}": rate for each in PLACEMENTS[placement] if rate}).items():
+            part, _, key = field.rpartition(".")
+            variant.setdefault(part or "network", {})[key] = value
+        variants[name] = variant
+    return variants
+
+
+def _experiment(
+    source: Data, data: Dataset, variants: dict[str, Any], folds: int | None, epochs: int | None
+) -> Experiment:
+    """A network and a length of training that suit the data's size. No score enters the choice."""
+    if folds and data.train_rows:
+        raise UsageError("--folds does not apply to data that has a test part of its own")
+    rows = data.train_rows or len(data.y) * (FOLDS - 1) // FOLDS
+    batch_size = 32 if rows <= 10_000 else 128 if rows <= 100_000 else 1024
+    hidden = [64 if data.x.shape[1] <= 100 else 128] * 2
+    usual_epochs = int(np.clip(STEPS * batch_size // max(1, rows), 10, 200))
+    if source.source == "images":
+        hidden, usual_epochs = [100], 30
+    for variant in variants.values():
+        if "width" in (network := variant.get("network", {})):
+            network["hidden"] = [network.pop("width")] * len(hidden)
+    fields = {
+        "name": Path(str(source.path)).stem or "data",
+        "repeats": 5 if rows * data.x.shape[1] <= 2_000_000 and rows <= 5000 else 1,
+        "data": source.model_dump(exclude_unset=True),
+        "split": {} if data.train_rows else {"folds": FOLDS if folds is None else folds},
+        "network": {"hidden": hidden},
+        "optimizer": {"kind": "adam", "learning_rate": 0.001},
+        "training": {"epochs": usual_epochs if epochs is None else epochs, "batch_size": batch_size},
+        "variants": variants,
+    }
+    return Experiment.parse(fields, "sweep")

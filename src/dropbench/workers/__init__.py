@@ -1,1 +1,0 @@
-"""Processes that host one framework each. The parent imports no framework."""
