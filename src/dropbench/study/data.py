@@ -5,11 +5,13 @@ from functools import cached_property
 from typing import Literal
 
 import numpy as np
+from pydantic import Field
 
 from dropbench.frozen import Frozen
 from dropbench.network import Array, Task
+from dropbench.study.encoding import Encoding
 
-Metric = Literal["accuracy", "balanced_accuracy", "r2"]
+Metric = Literal["accuracy", "balanced_accuracy", "roc_auc", "log_loss", "r2"]
 UNEVEN = 1.5  # classes are uneven when the largest has more than this many times the rows of the smallest
 MAX_ROWS, MAX_VALUES, MAX_CLASSES = 10_000_000, 500_000_000, 1000
 
@@ -23,7 +25,11 @@ class Dataset(Frozen):
     train_rows: int | None = None  # where the data's own test part begins
     groups: Array | None = None  # rows with the same number stay in one fold
     image_shape: tuple[int, int] | None = None
-    notes: tuple[str, ...] = ()  # what was understood from a user's file
+    # The rest is for a user's data.
+    encoding: Encoding | None = None
+    columns: dict[str, str] = Field(default_factory=dict)  # how each was read
+    notes: tuple[str, ...] = ()  # what else was understood
+    warnings: tuple[str, ...] = ()  # what may make the answer misleading
 
     @property
     def task(self) -> Task:
