@@ -101,15 +101,24 @@ def test_results_are_never_overwritten_unasked(small):
     assert not set(stored()) & set(before)
 
 
-def test_an_edited_adapter_is_not_served_old_checks(tmp_path, small):
-    (tmp_path / "helper.py").write_text("SEED = 0\n")
+def test_a_users_adapter_is_checked_afresh_each_time(tmp_path, small):
+    (tmp_path / "settings.txt").write_text("0.001")  # no digest of code would see this change
     (tmp_path / "own.py").write_text(
-        "import helper\nfrom dropbench.adapters.numpy import NumpyAdapter\nclass Own(NumpyAdapter): pass\n"
+        "from dropbench.adapters.numpy import NumpyAdapter\nclass Own(NumpyAdapter):\n"
+        "    def __init__(self, model, *rest):\n        rate = float(open('settings.txt').read())\n"
+        "        super().__init__(model.replace(optimizer=model.optimizer.replace(learning_rate=rate)), *rest)\n"
     )
-    assert dropbench.verify(small, adapter="own.py", out="out").ok
-    (tmp_path / "helper.py").write_text("SEED = 1\n")
-    with pytest.raises(dropbench.UsageError, match="other versions or code"):
-        dropbench.verify(small, adapter="own.py", out="out")
+    options = {"adapter": "own.py", "frameworks": "numpy", "out": "out"}
+    first, before = dropbench.verify(small, **options), stored()
+    assert first.ok
+    (tmp_path / "settings.txt").write_text("0.002")
+    assert dropbench.verify(small, **options).verdict == "failed"
+    reused = {path.stem for path, _ in before.items() & stored().items()}
+    assert reused == {job.key for job in first.manifest.jobs if job.framework == "numpy"}
+    (tmp_path / "own.py").write_text((tmp_path / "own.py").read_text().replace("=rate", "=rate / 2"))
+    assert dropbench.verify(small, **options).ok
+    with pytest.raises(dropbench.UsageError, match="another seed"):
+        dropbench.verify(small, seed=1, **options)
 
 
 @pytest.mark.parametrize(("accident", "words"), [("os.abort()", "crashed"), ("time.sleep(60)", "hung")])

@@ -1,7 +1,6 @@
 """The command line. It imports nothing heavy until the arguments are parsed."""
 
 import argparse
-import shutil
 import signal
 import sys
 from pathlib import Path
@@ -41,7 +40,7 @@ def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(
         prog="dropbench",
         description=dropbench.__doc__,
-        epilog="Exit status: 0 all holds; 1 a check or a job failed; 2 the call or its input is wrong.",
+        epilog="Exit status: 0 proven; 1 failed or not proven; 2 the call or its input is wrong.",
     )
     top.add_argument("--version", action="version", version=f"dropbench {dropbench.__version__}")
     commands = top.add_subparsers(dest="command", metavar="COMMAND", required=True)
@@ -113,17 +112,24 @@ def _list(frameworks: str = "") -> None:
 
 
 def _make_room(junit: Path) -> None:
-    """Before the work, so that a wrong path costs none."""
+    """Also called before the work, so that a wrong path costs none, and no old verdict outlasts a run that stops."""
+    from dropbench.execution.store import begins_as_ours
+
     if junit.is_dir():
         raise UsageError(f"--junit: {junit} is a folder; name a file")
     try:
         junit.parent.mkdir(parents=True, exist_ok=True)
+        if junit.is_file() and junit.stat().st_size:
+            if not begins_as_ours(junit) or not junit.read_bytes().startswith(b"<?xml"):
+                raise UsageError(f"--junit: {junit} is not dropbench's JUnit file; move it away, or name another")
+            junit.unlink()
     except OSError as error:
         raise UsageError(f"--junit: cannot write the file {junit}: {error.strerror}") from None
 
 
 def _dispatch(command: str, positional: Any = (), junit: str | None = None, **options: Any) -> bool:
     """Whether all holds."""
+    from dropbench.execution.folders import new_folders_in
     from dropbench.reporting.terminal import print_results, print_table
 
     if command == "list":
@@ -133,7 +139,8 @@ def _dispatch(command: str, positional: Any = (), junit: str | None = None, **op
         options["progress"] = True
     if junit:
         _make_room(Path(junit))
-    outcome = getattr(dropbench, command)(*positional, **options)
+    with new_folders_in(Path("reports")):
+        outcome = getattr(dropbench, command)(*positional, **options)
     if command == "diff":
         if len(outcome):
             print_table([list(outcome), *outcome.to_numpy().tolist()])
@@ -142,7 +149,9 @@ def _dispatch(command: str, positional: Any = (), junit: str | None = None, **op
         return not (outcome.verdict == "worse").any()
     print_results(outcome)
     if junit:
-        shutil.copyfile(outcome.folder / "checks.xml", junit)
+        content = (outcome.folder / "checks.xml").read_bytes()
+        _make_room(Path(junit))
+        Path(junit).write_bytes(content)
     return outcome.ok
 
 

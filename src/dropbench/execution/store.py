@@ -1,42 +1,54 @@
 """The result folder: `run.json` says what was asked, and `jobs/` holds what each job found. The rest is derived."""
 
+import hashlib
+import json
 import os
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+import re
+from collections.abc import Iterable, Mapping
 from datetime import datetime
-from itertools import count
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from filelock import FileLock, Timeout
 from pydantic import Field, ValidationError
 
 import dropbench
 from dropbench.errors import UsageError
+from dropbench.execution.folders import claimed as claimed
+from dropbench.execution.folders import write_whole as write_whole
 from dropbench.frozen import Frozen, explain
 from dropbench.machine import machine
 from dropbench.messages import pack
 from dropbench.network import Task
+from dropbench.privacy import scrubbed
 from dropbench.study.data import Dataset, Metric
 from dropbench.study.experiment import Experiment
 
-Kind = Literal["run", "verify", "sweep", "port", "compare", "defaults"]
+Kind = Literal["run", "verify", "sweep", "port", "compare", "defaults", "time", "script", "scripts"]
 
 MANIFEST = "run.json"
-DERIVED = (
-    *("results.csv", "checks.csv", "curves.csv", "confusion.csv", "classes.csv", "effects.csv", "equivalence.csv"),
-    *("timings.csv", "checks.xml", "report.html", "summary.md"),
+MEASUREMENTS = ("timing", "defaults")  # jobs that need no checks, and are cheap to do again
+# The files that are derived from every run, and from each kind of job.
+DERIVED = ("results.csv", "checks.csv", "checks.xml", "report.html", "summary.md")
+DERIVED_FROM = {
+    "train": ("curves.csv", "confusion.csv", "classes.csv", "effects.csv", "equivalence.csv"),
+    "timing": ("timings.csv",),
+}
+# Format 1 kept no list of its files, so they are known by how they begin.
+OUR_BEGINNING = re.compile(
+    rb"(experiment,variant,framework|framework,experiment,check),.*,quick\r?\n|## dropbench \w+: "
+    rb"|<\?xml [^>]*>\s*<testsuites name=\"dropbench|\s*<!doctype html>[\s\S]{,300}<title>dropbench "
 )
 
 
 class JobEntry(Frozen):
     key: str = Field(pattern=r"^[0-9a-z-]+$")
-    kind: Literal["train", "verify", "timing", "defaults"]
+    kind: str  # such as train, verify, timing or defaults
     framework: str = ""
     experiment: str = ""
     variant: str = ""
     error: str = ""
+    optional: bool = False  # the adapter may say that it does not support this model
+    reusable: bool = True  # we know all that its result depends on, as we never do of a user's code
 
 
 class DataEntry(Frozen):
@@ -55,7 +67,7 @@ class DataEntry(Frozen):
 
 
 class Manifest(Frozen):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     kind: Kind
     command: str
     created: str = Field(default_factory=lambda: datetime.now().astimezone().isoformat(timespec="seconds"))
@@ -70,31 +82,20 @@ class Manifest(Frozen):
     data: dict[str, DataEntry] = Field(default_factory=dict)
     jobs: list[JobEntry]
     notes: list[str] = Field(default_factory=list)
+    files: dict[str, list[str]] = Field(default_factory=dict)  # what we wrote, with its digests; the store keeps this
 
 
 def read_manifest(folder: Path) -> Manifest:
     try:
-        return Manifest.model_validate_json((folder / MANIFEST).read_bytes())
+        return Manifest.model_validate(scrubbed(json.loads((folder / MANIFEST).read_bytes())))
     except OSError:
         raise UsageError(f"{folder} is not a result folder: it has no {MANIFEST}") from None
     except ValidationError as error:
         newer = error.errors()[0]["loc"] == ("format",)
         cause = "a newer dropbench wrote it; upgrade" if newer else explain(error)[:200]
         raise UsageError(f"{folder / MANIFEST} cannot be read: {cause}") from None
-
-
-def write_whole(path: Path, content: str | bytes) -> None:
-    """After a crash or on a full disk, the file is either whole or as it was."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    except ValueError as error:
+        raise UsageError(f"{folder / MANIFEST} cannot be read: {error}") from None
 
 
 def job_path(folder: Path, key: str) -> Path:
@@ -105,72 +106,121 @@ def data_path(folder: Path, fingerprint: str) -> Path:
     return folder / "data" / f"{fingerprint}.npz"
 
 
-def write_data(folder: Path, data: Dataset) -> None:
-    plane = {"x": data.x} if data.x.shape[1] == 2 else {}  # for decision boundaries
+def write_job(folder: Path, key: str, outcome: dict[str, Any]) -> None:
+    write_whole(job_path(folder, key), pack(scrubbed(outcome)))
+
+
+def write_data(folder: Path, data: Dataset, built_in: bool) -> None:
+    plane = {"x": data.x} if built_in and data.x.shape[1] == 2 else {}  # for decision boundaries
     write_whole(data_path(folder, data.fingerprint), pack({"y": data.y} | plane))
 
 
-def _new_folder(kind: str) -> Path:
-    stem = f"{kind}-{datetime.now():%Y%m%d-%H%M%S}"
-    for number in count(1):
-        folder = Path("reports", stem if number == 1 else f"{stem}-{number}")
-        try:
-            folder.mkdir(parents=True)
-            break
-        except FileExistsError:
-            continue
-    return folder
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    """Replace the manifest of a run that has begun."""
+    _write_manifest(folder, manifest.replace(files=read_manifest(folder).files))
 
 
-@contextmanager
-def claimed(out: str | Path | None, kind: str) -> Iterator[Path]:
-    """A folder that no other run writes to meanwhile: `out`, or a new one under reports/."""
-    try:
-        folder = _new_folder(kind) if out is None else Path(out)
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-        lock = FileLock(folder / ".lock").acquire(blocking=False)
-    except Timeout:
-        raise UsageError(f"another run is writing to {folder}; wait for it, or choose another --out") from None
-    except OSError as error:
-        raise UsageError(f"cannot write to {out or 'reports'}: {error.strerror}; choose another --out") from None
-    with lock:
-        yield folder
-
-
-def begin(folder: Path, manifest: Manifest, overwrite: bool, files: dict[str, bytes]) -> None:
-    """Write the manifest and `files`, unless that would lose what the folder holds."""
-    advice = "choose another --out, or add --overwrite"
-    wanted = {job.key for job in manifest.jobs}
-    resumed = (folder / MANIFEST).exists()
-    taken = [name for name in files if (folder / name).exists() and (folder / name).read_bytes() != files[name]]
-    taken += [name for name in DERIVED if (folder / name).exists() and not resumed]
-    if taken and not overwrite:
-        raise UsageError(f"{folder / taken[0]} would be overwritten; {advice}")
-    if resumed:
-        earlier = read_manifest(folder)
-        stored = [job for job in earlier.jobs if job_path(folder, job.key).exists()]
-        lost = [job for job in stored if job.key not in wanted]
-        if not overwrite and (reason := _difference(earlier, manifest, lost)):
-            raise UsageError(f"{folder} holds results {reason}; {advice}")
-        for job in stored if overwrite else lost:
-            job_path(folder, job.key).unlink()
-    for partial in folder.glob("jobs/.*.partial"):  # left by a run that was killed
-        partial.unlink()
-    for name in DERIVED:  # an old verdict must not stand beside a run that stops halfway
-        (folder / name).unlink(missing_ok=True)
-    write_manifest(folder, manifest)
-    for name, content in files.items():
+def write_files(folder: Path, files: Mapping[str, str | bytes]) -> None:
+    """Write these into a result folder, or none of them if a file that is not ours is in the way."""
+    manifest = read_manifest(folder)
+    contents = {name: each.encode() if isinstance(each, str) else each for name, each in files.items()}
+    _refuse_foreign(folder, manifest, _changed(folder, contents))
+    if manifest.format > 1:
+        # Listed first, and beside the last digest, so that the file is known as ours wherever a crash falls.
+        listed = {name: [hashlib.sha256(content).hexdigest()] for name, content in contents.items()}
+        listed = {name: sorted({*new, *_digests(folder / name)}) for name, new in listed.items()}
+        _write_manifest(folder, manifest.replace(files=manifest.files | listed))
+    for name, content in contents.items():
         write_whole(folder / name, content)
 
 
-def write_manifest(folder: Path, manifest: Manifest) -> None:
-    write_whole(folder / MANIFEST, manifest.model_dump_json(indent=1))
+def begin(
+    folder: Path, manifest: Manifest, overwrite: bool, files: dict[str, bytes], inputs: Iterable[str | Path] = ()
+) -> None:
+    """Write the manifest and `files`, unless that would lose what the folder holds, or one of the run's `inputs`."""
+    advice = "choose another --out, or add --overwrite"
+    earlier = read_manifest(folder) if os.path.lexists(folder / MANIFEST) else manifest.replace(jobs=[], data={})
+    changed, derived = _changed(folder, files), _derived(job.kind for job in manifest.jobs)
+    read = [Path(path) for path in inputs if os.path.exists(path)]
+    for name in (*changed, *derived):
+        if _is_among(folder / name, read):
+            raise UsageError(f"{folder / name} is an input, and a result would replace it; choose another --out")
+    _refuse_foreign(folder, earlier, [*changed, *derived])
+    if changed and not overwrite:
+        raise UsageError(f"{folder / changed[0]} would be overwritten; {advice}")
+    wanted = {job.key for job in manifest.jobs}
+    stored = [job for job in earlier.jobs if job_path(folder, job.key).exists()]
+    if not overwrite and (reason := _difference(earlier, manifest, [job for job in stored if job.key not in wanted])):
+        raise UsageError(f"{folder} holds results {reason}; {advice}")
+
+    # An old verdict must not stand beside a run that stops halfway. Models and data go only with --overwrite.
+    ours = {name for name in (*earlier.files, *_derived(DERIVED_FROM)) if _is_ours(folder, earlier, name)}
+    stale = ours if overwrite else ours.intersection(_derived(DERIVED_FROM))
+    kept = (ours - stale) | {name for name in ours if _is_among(folder / name, read)}
+    for name in ours - kept:
+        (folder / name).unlink()
+    reused = set() if overwrite else {job.key for job in manifest.jobs if job.reusable}
+    for key in {job.key for job in (*stored, *manifest.jobs)} - reused:
+        job_path(folder, key).unlink(missing_ok=True)
+    for old in {each.fingerprint for each in earlier.data.values()} - {e.fingerprint for e in manifest.data.values()}:
+        data_path(folder, old).unlink(missing_ok=True)
+    for partial in folder.glob("jobs/.*.npz.*.partial"):  # left by a run that was killed
+        partial.unlink()
+    _write_manifest(folder, manifest.replace(files={name: _digests(folder / name) for name in kept}))
+    write_files(folder, files)
+
+
+def begins_as_ours(path: Path) -> bool:
+    with path.open("rb") as file:
+        return bool(OUR_BEGINNING.match(file.read(1000)))
+
+
+def _write_manifest(folder: Path, manifest: Manifest) -> None:
+    write_whole(folder / MANIFEST, json.dumps(scrubbed(manifest.model_dump(mode="json")), indent=1))
+
+
+def _derived(job_kinds: Iterable[str]) -> list[str]:
+    return [*DERIVED, *(name for kind in dict.fromkeys(job_kinds) for name in DERIVED_FROM.get(kind, ()))]
+
+
+def _digests(path: Path) -> list[str]:
+    """The digest of a plain file, if there is one."""
+    if path.is_symlink() or not path.is_file():
+        return []
+    with path.open("rb") as file:
+        return [hashlib.file_digest(file, "sha256").hexdigest()]
+
+
+def _changed(folder: Path, files: Mapping[str, bytes]) -> list[str]:
+    """The files that are there already, with another content."""
+    present = [name for name in files if os.path.lexists(folder / name)]
+    return [name for name in present if _digests(folder / name) != [hashlib.sha256(files[name]).hexdigest()]]
+
+
+def _is_among(path: Path, others: list[Path]) -> bool:
+    return path.exists() and any(map(path.samefile, others))
+
+
+def _is_ours(folder: Path, manifest: Manifest, name: str) -> bool:
+    """Whether dropbench wrote this file, and nobody has changed it since."""
+    path = folder / name
+    if not path.resolve().is_relative_to(folder.resolve()) or not (found := _digests(path)):
+        return False
+    return begins_as_ours(path) if manifest.format == 1 else found[0] in manifest.files.get(name, ())
+
+
+def _refuse_foreign(folder: Path, manifest: Manifest, names: Iterable[str]) -> None:
+    for name in names:
+        if os.path.lexists(folder / name) and not _is_ours(folder, manifest, name):
+            raise UsageError(
+                f"{folder / name} would be overwritten, and is not as dropbench wrote it; "
+                "move it away, or choose another --out"
+            )
 
 
 def _difference(earlier: Manifest, now: Manifest, lost: list[JobEntry]) -> str | None:
-    """What this run would lose. Times and defaults are cheap to measure again, and do not count."""
-    job = next((job for job in lost if job.kind in ("train", "verify")), None)
+    """What this run would lose. Measurements do not count."""
+    job = next((job for job in lost if job.kind not in MEASUREMENTS), None)
     if job is None:
         for name, old in earlier.experiments.items():
             if old.repeats > now.experiments.get(name, old).repeats:

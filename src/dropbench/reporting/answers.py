@@ -15,25 +15,51 @@ QUICK = "Quick run: training was cut to a twentieth of its epochs, so these are 
 
 
 class Failure(NamedTuple):
+    """A cause that stands between the results and the verdict "proven"."""
+
     framework: str
+    status: str  # fail or skipped
+    check: str
     cause: str
     fix: str
     evidence: str
-    others: int  # checks that failed for the same cause
+    others: int  # checks with the same cause
+
+    @property
+    def title(self) -> str:
+        if self.status == "fail":
+            return f"{self.framework} failed.".lstrip()
+        return f"Not proven for {self.framework}." if self.framework else "Not proven."
+
+
+def verdict_line(results: Results) -> str:
+    """The verdict as the terminal, the page and the summary all put it."""
+    checks = results.checks
+    if results.verdict == "failed":
+        return f"FAILED: {(checks.status == 'fail').sum():,} of {counted(len(checks), 'check')}."
+    if results.verdict == "not proven":
+        return f"NOT PROVEN: {len(results.unproven):,} of {counted(len(checks), 'check')} gave no proof."
+    if checks.empty:
+        return "Measured. There was nothing to check."
+    if skipped := (checks.status == "skipped").sum():
+        return f"Proven: all checks hold but {skipped:,} that may be skipped."
+    return "Proven: all checks hold."
 
 
 def failures(results: Results) -> list[Failure]:
-    """One entry for each framework and cause, with the earliest evidence. Named causes come first."""
-    failed = results.checks[results.checks.status == "fail"]
+    """One entry for each framework and cause, with the earliest evidence. Failures with a named cause come first."""
+    checks = results.checks
+    wanting = checks[(checks.status == "fail") | checks.index.isin(results.unproven.index)]
     found = []
-    for (framework, cause), group in failed.groupby(["framework", "cause"], sort=False):
+    for (framework, status, cause), group in wanting.groupby(["framework", "status", "cause"], sort=False):
         first = next(group.sort_values("step", kind="stable").itertuples())
         place = [" ".join(dict.fromkeys((first.experiment, first.variant))).strip(), first.subject]
         place += ["" if pd.isna(first.step) else f"step {first.step}", first.where, figures(first)]
         evidence = f"{first.check}: " + ", ".join(filter(None, place))
-        subject = first.experiment if results.manifest.kind in ("port", "compare") else framework
-        found.append(Failure(subject, sentence(cause), sentence(first.fix), evidence, len(group) - 1))
-    return sorted(found, key=lambda failure: not failure.fix)
+        subject = framework if results.manifest.experiments else first.experiment or framework
+        said = sentence(cause), sentence(first.fix), evidence
+        found.append(Failure(subject, status, first.check, *said, len(group) - 1))
+    return sorted(found, key=lambda failure: (failure.status != "fail", not failure.fix))
 
 
 def answers(results: Results) -> list[Answer]:
@@ -54,7 +80,7 @@ def _agreement(results: Results) -> Answer:
     failed, skipped = (checks[checks.status == status] for status in ("fail", "skipped"))
     details = [f"Not checked: {framework}, because {reason}." for framework, reason in manifest.missing.items()]
     for (framework, cause), _ in checks[checks.status == "convention"].groupby(["framework", "cause"]):
-        details.append(f"By a declared convention, {framework} {cause.removeprefix('this adapter ')}.")
+        details.append(f"By a declared convention of {framework}, {cause}.")
     if len(skipped):
         where = f"of {listed(skipped.framework)} in {listed(skipped.experiment)}"
         details.append(f"Skipped: {counted(len(skipped), 'check')} {where}.")
@@ -64,9 +90,13 @@ def _agreement(results: Results) -> Answer:
         details.append(f"Test scores, in {counted(verdicts.sum(), 'paired comparison')}: {tally}.")
     if len(wrong := failed[failed.check != "job"]):
         return Answer(question, "bad", f"No: {listed(wrong.framework)} failed {counted(len(wrong), 'check')}.", details)
-    if not results.ok:
-        unfinished = failed if len(failed) else skipped
-        return Answer(question, "bad", f"Unknown: jobs of {listed(unfinished.framework)} did not finish.", details)
+    if len(failed):
+        return Answer(question, "bad", f"Unknown: jobs of {listed(failed.framework)} did not finish.", details)
+    if len(unproven := results.unproven):
+        where = listed(filter(None, unproven.framework)) or "this run"
+        return Answer(
+            question, "bad", f"Not proven: {counted(len(unproven), 'check')} of {where} gave no proof.", details
+        )
     names, held = listed(manifest.frameworks), int(checks.status.isin(["pass", "convention"]).sum())
     verb = "matches" if len(manifest.frameworks) == 1 else "match"
     details.insert(0, f"{counted(held, 'check')} hold, to float32 rounding.")
@@ -80,9 +110,13 @@ def _inference(results: Results) -> Answer:
     checks, question = results.checks, "Is dropout off at inference?"
     own = checks[checks.check.isin(INFERENCE_CHECKS)]
     if len(failed := own[own.status == "fail"]):
-        shown = (failed.check == "inference_dropout") | failed.cause.str.contains("dropout")
-        headline = "No, not in" if shown.any() else "Predictions are not stable in"
+        headline = "No, not in" if (failed.check == "inference_dropout").any() else "Predictions are not right in"
         return Answer(question, "bad", f"{headline} {listed(failed.framework)}.", [sentence(failed.cause.iloc[0])])
+    unproven = results.unproven[results.unproven.check.isin(INFERENCE_CHECKS)]
+    if len(unproven):
+        return Answer(
+            question, "bad", f"Not proven in {listed(unproven.framework)}.", [sentence(unproven.cause.iloc[0])]
+        )
     shown = own[(own.check == "inference_dropout") & (own.status == "pass")]
     unchecked = checks[(checks.check == "job") & ~checks.framework.isin(shown.framework)]
     if shown.empty:

@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from dropbench.errors import UsageError
+from dropbench.execution.store import MEASUREMENTS
 from dropbench.reporting.phrases import score, seconds
 from dropbench.results.tables import SEVERITY, Results, worst_status
 from dropbench.study import statistics
@@ -28,7 +29,7 @@ def diff(old: str | Path | Results, new: str | Path | Results) -> pd.DataFrame:
 def _measured(results: Results) -> set[tuple[str, str]]:
     """Pairs of experiment and framework. Defaults belong to no experiment, and count only where they are all."""
     jobs, alone = results.manifest.jobs, results.manifest.kind == "defaults"
-    return {(job.experiment, job.framework) for job in jobs if job.kind == ("defaults" if alone else "verify")}
+    return {(job.experiment, job.framework) for job in jobs if alone or job.kind not in MEASUREMENTS}
 
 
 def _flat(value: Any, prefix: str = "") -> dict[str, str]:
@@ -69,8 +70,22 @@ def _checks(old: Results, new: Results) -> Rows:
     for key, status in after.items():
         was = before.get(key, "absent")
         rise = SEVERITY.index(status) - SEVERITY.index(before.get(key, "pass"))
-        if rise:
-            yield "check", " ".join(filter(None, key)), was, status, "worse" if rise > 0 else "better"
+        if rise:  # a failure that is no longer checked has not been mended
+            verdict = "worse" if rise > 0 else "changed" if status == "skipped" else "better"
+            yield "check", " ".join(filter(None, key)), was, status, verdict
+    still_run = {(job.framework, job.experiment, job.variant) for job in new.manifest.jobs}
+    for key, was in before.items():
+        if key not in after and key[:3] in still_run:
+            # A job has a row only when it went wrong.
+            yield "check", " ".join(filter(None, key)), was, "absent", "better" if key[3] == "job" else "worse"
+    if old.verdict != new.verdict:
+        yield (
+            "verdict",
+            "all checks",
+            old.verdict,
+            new.verdict,
+            "better" if new.ok else "worse" if old.ok else "changed",
+        )
     for framework in set(old.manifest.frameworks) & set(new.manifest.missing):
         yield "check", framework, "ran", f"cannot run: {new.manifest.missing[framework]}", "worse"
 

@@ -28,6 +28,8 @@ class Charts:
         self.colour = by_framework(self.frameworks)
         self.factor, self.unit = (1, "") if self.data.metric == "r2" else (100, ", %")
         self.metric = METRICS[self.data.metric]
+        # A user's rows are never drawn.
+        self.has_plane = self.data.features == 2 and bool(self.data.classes) and self.experiment.data.path is None
 
     def own(self, table: pd.DataFrame) -> pd.DataFrame:
         return table[table.experiment == self.name]
@@ -97,7 +99,7 @@ class Charts:
     def boundary(self, variant: str) -> Chart | None:
         """The data, and where each framework's first model changes its mind."""
         keys = [key for key in self.results.scores if key[:2] == (self.name, variant)]
-        if self.data.features != 2 or not self.data.classes or not keys:
+        if not self.has_plane or not keys:
             return None
         data, model = self.results.stored.data(self.name), self.results.stored.networks[self.name, variant]
         low, high = np.nanmin(data["x"], axis=0), np.nanmax(data["x"], axis=0)

@@ -32,11 +32,12 @@ def _plain(text: str) -> str:
 
 def markdown(results: Results) -> str:
     manifest = results.manifest
-    lines = [f"## dropbench {manifest.kind}: {'all checks hold' if results.ok else 'FAILED'}", ""]
-    lines += [f"> {answers.QUICK}", ""] * manifest.quick
+    lines = [f"## dropbench {manifest.kind}: {answers.verdict_line(results)}", ""]
+    if manifest.quick:
+        lines += [f"> {answers.QUICK}", ""]
     for failure in answers.failures(results):
         text = _plain(f"{failure.cause} {failure.fix} ({failure.evidence})")
-        lines += [f"**{_plain(failure.framework)} failed.** {text}", ""]
+        lines += [f"**{_plain(failure.title)}** {text}", ""]
     for answer in answers.answers(results):
         lines += [f"**{answer.question}** {_plain(answer.headline)}", ""]
         lines += [*(f"- {_plain(each)}" for each in answer.details), ""]
@@ -47,19 +48,29 @@ def markdown(results: Results) -> str:
 
 
 def junit(results: Results) -> bytes:
-    root = ElementTree.Element("testsuites", name="dropbench" + " (quick)" * results.manifest.quick)
-    for framework, checks in results.checks.groupby("framework", sort=False):
-        failures, skipped = (str((checks.status == status).sum()) for status in ("fail", "skipped"))
-        totals = {"tests": str(len(checks)), "failures": failures, "skipped": skipped, "errors": "0"}
+    """What is not proven counts as a failure, because CI shows a skipped test as green."""
+    name = "dropbench (quick)" if results.manifest.quick else "dropbench"
+    root = ElementTree.Element("testsuites", name=name)
+    table = results.checks.assign(red=results.checks.status == "fail")
+    table.loc[results.unproven.index, "red"] = True
+    for framework, checks in table.groupby("framework", sort=False):
+        skipped = ((checks.status == "skipped") & ~checks.red).sum()
+        totals = {"tests": str(len(checks)), "failures": str(checks.red.sum()), "skipped": str(skipped), "errors": "0"}
         suite = ElementTree.SubElement(root, "testsuite", totals, name=_xml(framework))
         for check in checks.itertuples():
             where = _xml(f"{framework}.{check.experiment}.{check.variant}")
-            case = ElementTree.SubElement(suite, "testcase", classname=where, name=f"{check.check}[{check.subject}]")
+            case = ElementTree.SubElement(
+                suite, "testcase", classname=where, name=_xml(f"{check.check}[{check.subject}]")
+            )
             message = _xml("; ".join(filter(None, (check.cause, check.fix, check.where, phrases.figures(check)))))
-            if check.status == "convention":
+            if check.status == "fail":
+                ElementTree.SubElement(case, "failure", type="failed", message=message)
+            elif check.red:
+                ElementTree.SubElement(case, "failure", type="not proven", message=f"not proven: {message}")
+            elif check.status == "skipped":
+                ElementTree.SubElement(case, "skipped", message=message)
+            elif check.status == "convention":
                 ElementTree.SubElement(case, "system-out").text = f"by a declared convention: {message}"
-            elif check.status != "pass":
-                ElementTree.SubElement(case, "failure" if check.status == "fail" else "skipped", message=message)
     return ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import pandas as pd
 
 from dropbench.errors import UsageError
+from dropbench.privacy import pseudonym
 from dropbench.reporting import vega
 
 DEFAULT_FOLDER = Path(".asv", "results")
@@ -57,7 +58,7 @@ def _places_in_git(folder: Path) -> dict[str, int]:
 def _rows(file: Path, benchmarks: dict) -> Iterator[tuple]:
     run = json.loads(file.read_text())
     versions = {"python": run["python"]} | run["requirements"] | run["env_vars"]
-    setting = (file.parent.name, *(f"{name} {version}" for name, version in versions.items()))
+    setting = (pseudonym(file.parent.name), *(f"{name} {version}" for name, version in versions.items()))
     when = run["date"], run["commit_hash"]
     for name, columns in run["results"].items():
         found, current = dict(zip(run["result_columns"], columns, strict=False)), benchmarks.get(name)

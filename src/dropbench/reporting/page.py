@@ -14,13 +14,15 @@ import pandas as pd
 import platformdirs
 from PIL import Image
 
-from dropbench.execution.store import write_whole
+from dropbench.execution.folders import write_whole
+from dropbench.execution.store import write_files
 from dropbench.judge.findings import DESCRIPTIONS
 from dropbench.network import Array, Model
 from dropbench.reporting import answers, exports, phrases
 from dropbench.reporting.charts import Charts
 from dropbench.reporting.effects import is_sweep
 from dropbench.reporting.history import found_history, history_charts, read_history
+from dropbench.reporting.terminal import plain_text as plain_text
 from dropbench.reporting.vega import colours
 from dropbench.results.tables import Results, worst_status
 
@@ -62,12 +64,9 @@ def write_report(folder: Path, history: Path | None = None) -> Results:
     """Write every derived file into a result folder."""
     results = Results(folder)
     tables = exports.tables(results)
-    for name, text in tables.items():
-        write_whole(folder / name, text)
-    write_whole(folder / "checks.xml", exports.junit(results))
-    write_whole(folder / "summary.md", exports.markdown(results))
     history = history or (found_history() if results.manifest.kind == "run" else None)
-    write_whole(folder / "report.html", _page(results, tables, history))
+    files: dict[str, str | bytes] = {"checks.xml": exports.junit(results), "summary.md": exports.markdown(results)}
+    write_files(folder, {**tables, **files, "report.html": _page(results, tables, history)})
     return results
 
 
@@ -110,6 +109,7 @@ def _shared(results: Results) -> dict[str, Any]:
         "failures": answers.failures(results),
         "summary": answers.summary_table(results),
         "quick": answers.QUICK,
+        "verdict": answers.verdict_line(results),
     }
 
 
@@ -117,7 +117,7 @@ def _grid(results: Results) -> dict[str, Any]:
     checks = results.checks
     frameworks = [name for name in dict.fromkeys([*results.manifest.frameworks, *checks.framework]) if name]
     rows = {}
-    for name in DESCRIPTIONS:
+    for name in dict.fromkeys([*DESCRIPTIONS, *checks.check]):
         if len(own := checks[checks.check == name]):
             statuses = own.groupby("framework").status.agg(worst_status)
             passes_last = own.sort_values("status", key=lambda status: status == "pass", kind="stable")
@@ -141,7 +141,7 @@ def _matrices(results: Results, experiment: str) -> list[dict[str, Any]]:
 
 def _misread(results: Results, experiment: str) -> dict[str, Any] | None:
     keys = [key for key in results.scores if key[0] == experiment]
-    if not keys:
+    if not keys or results.manifest.experiments[experiment].data.path:  # a user's rows are never shown
         return None
     key = next(key for key in keys if key[1] == keys[-1][1])
     found = results.stored.find_model(key, 0, 0, "misread")[0]["misread"]

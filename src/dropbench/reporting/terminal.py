@@ -1,5 +1,7 @@
 """What the command line prints at the end."""
 
+from collections.abc import Iterator
+
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -30,22 +32,35 @@ def print_table(rows: list[list[str]]) -> None:
     _console().print(table)
 
 
-def print_results(results: Results) -> None:
-    def say(*parts: str | tuple[str, str]) -> None:
-        _console().print(Text.assemble(*parts), soft_wrap=True)
+def _opening(results: Results) -> Iterator[Text]:
+    for answer in answers.answers(results):
+        yield Text.assemble((answer.question + " ", "bold"), (answer.headline, STYLES.get(answer.tone, "")))
+        yield from (Text("  " + detail) for detail in answer.details)
+    yield from map(Text, results.manifest.notes)
 
-    for answer in (given := answers.answers(results)):
-        say((answer.question + " ", "bold"), (answer.headline, STYLES.get(answer.tone, "")))
-        for detail in answer.details:
-            say("  " + detail)
-    for note in results.manifest.notes:
-        say(note)
-    print_table(answers.summary_table(results))
+
+def _closing(results: Results) -> Iterator[Text]:
     for failure in answers.failures(results):
-        say((f"{failure.framework} failed. ", "bold red"), failure.cause, f" Fix: {failure.fix}" if failure.fix else "")
-        say(f"  {failure.evidence}", f" (and {failure.others} more)" if failure.others else "")
-    for framework, reason in () if given else results.manifest.missing.items():  # the answers name them otherwise
-        say((f"{framework} did not run: ", "yellow"), reason)
+        fix = f" Fix: {failure.fix}" if failure.fix else ""
+        yield Text.assemble((failure.title + " ", STYLES[failure.status]), failure.cause, fix)
+        yield Text(f"  {failure.evidence}" + (f" (and {failure.others} more)" if failure.others else ""))
+    if not answers.answers(results):  # the answers name them otherwise
+        for framework, reason in results.manifest.missing.items():
+            yield Text.assemble((f"{framework} did not run: ", "yellow"), reason)
     if results.manifest.quick:
-        say((answers.QUICK, "yellow"))
-    say(f"Report: {results.folder / 'report.html'}")
+        yield Text(answers.QUICK, "yellow")
+    yield Text(answers.verdict_line(results), "bold green" if results.ok else "bold red")
+    yield Text(f"Report: {results.folder / 'report.html'}")
+
+
+def print_results(results: Results) -> None:
+    for line in _opening(results):
+        _console().print(line, soft_wrap=True)
+    print_table(answers.summary_table(results))
+    for line in _closing(results):
+        _console().print(line, soft_wrap=True)
+
+
+def plain_text(results: Results) -> str:
+    """The answers, causes and verdict, for `print`."""
+    return "\n".join(line.plain for line in (*_opening(results), *_closing(results)))

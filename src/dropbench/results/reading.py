@@ -10,6 +10,7 @@ from dropbench.errors import UsageError
 from dropbench.execution.store import JobEntry, data_path, job_path, read_manifest
 from dropbench.messages import unpack
 from dropbench.network import Array, Model
+from dropbench.privacy import scrubbed
 
 KEYS = ["experiment", "variant", "framework"]
 Key = tuple[str, str, str]
@@ -47,7 +48,7 @@ class Stored:
         return job_path(self.folder, job.key).exists()
 
     def read(self, job: JobEntry, *only: str) -> dict[str, Any]:
-        return _read(job_path(self.folder, job.key), *only)
+        return scrubbed(_read(job_path(self.folder, job.key), *only))  # format 1 was written unscrubbed
 
     def order(self, key: tuple) -> tuple:
         experiments, frameworks = self.manifest.experiments, list(self.manifest.frameworks)

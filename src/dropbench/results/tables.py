@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from functools import cached_property
 from itertools import combinations
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
-from dropbench.execution.store import JobEntry
+from dropbench.execution.store import MEASUREMENTS, JobEntry
 from dropbench.jobs.evaluation import CURVE_COLUMNS
-from dropbench.judge.findings import Check
+from dropbench.judge.findings import Check, Status
 from dropbench.network import Array, Weights
 from dropbench.results.reading import KEYS, Key, Stored
 from dropbench.results.scoring import Scored, kappa, score_models
@@ -21,7 +21,7 @@ from dropbench.study import statistics
 from dropbench.study.statistics import Scores
 
 ALL = "all"  # the framework of an effect that is pooled over frameworks
-OPTIONAL = ("audit", "features")  # an adapter may skip these and still be ok
+Verdict = Literal["proven", "not proven", "failed"]
 UNFINISHED = "it has not finished; run the same command with the same --out to go on"
 SEVERITY = ("pass", "convention", "skipped", "fail")
 CHECK_COLUMNS = ["framework", "experiment", "check", "status", "measured", "limit", "cause", "fix", "variant"]
@@ -40,7 +40,15 @@ class Results:
         self.manifest = self.stored.manifest
 
     def __repr__(self) -> str:
-        return f"<Results of {self.manifest.command!r} in {self.folder}: {'ok' if self.ok else 'FAILED'}>"
+        return f"<Results of {self.manifest.command!r} in {self.folder}: {self.verdict}>"
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        from dropbench.reporting.page import plain_text
+
+        return plain_text(self)
 
     def _repr_html_(self) -> str:
         from dropbench.reporting.page import notebook_html
@@ -48,13 +56,20 @@ class Results:
         return notebook_html(self)
 
     @property
+    def verdict(self) -> Verdict:
+        """Failed if a check or a job failed. Otherwise proven, unless something that had to be checked was not."""
+        if (self.checks.status == "fail").any():
+            return "failed"
+        return "not proven" if len(self.unproven) else "proven"
+
+    @property
     def ok(self) -> bool:
-        """No check or job failed, and no framework got by on skipped checks."""
-        checks = self.checks
-        skipped = checks[(checks.status == "skipped") & (checks.check == "job")]
-        checked = set(checks.framework[checks.status == "pass"])
-        incomplete = not skipped.experiment.isin(OPTIONAL).all() or not checked.issuperset(skipped.framework)
-        return not (checks.status == "fail").any() and not incomplete
+        return self.verdict == "proven"
+
+    @property
+    def unproven(self) -> pd.DataFrame:
+        """The checks that had to hold, and were skipped."""
+        return self.checks[(self.checks.status == "skipped") & self.checks.required]
 
     @cached_property
     def checks(self) -> pd.DataFrame:
@@ -62,12 +77,16 @@ class Results:
         rows: dict[tuple, dict] = {}
         for job in self.manifest.jobs:
             for framework, check in self._checks_of(job):
-                row = {"framework": framework, "experiment": job.experiment, "variant": job.variant} | check
+                row = {"framework": framework, "experiment": job.experiment, "variant": job.variant, "cause_id": ""}
+                row |= check
                 key = (framework, job.experiment, job.variant, check["check"], check["subject"])
                 rows[key] = max(rows.get(key, row), row, key=_badness)
-        columns = [*CHECK_COLUMNS, "subject", "step", "where", "relative"]
+        columns = [*CHECK_COLUMNS, "subject", "step", "where", "relative", "cause_id", "required"]
         numbers = {"measured": float, "limit": float, "relative": float, "step": "Int64"}
-        return pd.DataFrame(list(rows.values()), columns=columns).astype(numbers)
+        table = pd.DataFrame(list(rows.values()), columns=columns).astype(numbers | {"required": bool})
+        # No framework gets by on skipped jobs alone.
+        table["required"] |= (table.check == "job") & ~table.framework.isin(table.framework[table.status == "pass"])
+        return table
 
     @cached_property
     def parity(self) -> dict[Key, str]:
@@ -164,16 +183,17 @@ class Results:
         settings: Any = max(found.values(), key=len, default=[])
         return pd.DataFrame(found, index=pd.Index(list(settings), name="setting")).fillna("none")
 
-    def weights(self, experiment: str, variant: str, framework: str, repeat: int = 0, fold: int = 0) -> Weights:
+    def weights(self, experiment: str, variant: str | float, framework: str, repeat: int = 0, fold: int = 0) -> Weights:
         """One model's final weights, named '<layer>.<role>'."""
-        stored, index = self.stored.find_model((experiment, variant, framework), repeat, fold, "weights")
+        stored, index = self.stored.find_model(self._key(experiment, variant, framework), repeat, fold, "weights")
         return {name: array[index] for name, array in stored["weights"].items()}
 
     def model_curves(
-        self, experiment: str, variant: str, framework: str, repeat: int = 0, fold: int = 0
+        self, experiment: str, variant: str | float, framework: str, repeat: int = 0, fold: int = 0
     ) -> pd.DataFrame:
         """One model's loss and accuracy after each epoch."""
-        stored, index = self.stored.find_model(key := (experiment, variant, framework), repeat, fold, "curves")
+        key = self._key(experiment, variant, framework)
+        stored, index = self.stored.find_model(key, repeat, fold, "curves")
         return _curve_table(stored["curves"][:, index], key)
 
     # What follows serves the report and `diff`.
@@ -202,18 +222,38 @@ class Results:
     def _scored(self) -> Scored:
         return score_models(self.stored)
 
+    def _key(self, experiment: str, variant: str | float, framework: str) -> Key:
+        if isinstance(variant, str):
+            return experiment, variant, framework
+        names = [job.variant for job in self.manifest.jobs if job.experiment == experiment]
+        same = (name for name in names if np.float32(pd.to_numeric(name, errors="coerce")) == np.float32(variant))
+        return experiment, next(same, str(variant)), framework
+
     def _checks_of(self, job: JobEntry) -> Iterator[tuple[str, dict]]:
-        errors = {job.framework: job.error or UNFINISHED}
-        if self.stored.has(job):
-            stored = self.stored.read(job, "checks", "times")
-            yield from ((job.framework, check) for check in stored.get("checks", ()))
-            errors = {name: times["error"] for name, times in stored.get("times", {}).items() if "error" in times}
-        for framework, error in errors.items():
-            yield framework, Check(check="job", status="fail", subject=job.kind, cause=error).model_dump()
+        def of_job(status: Status, cause: str) -> dict:
+            return Check(check="job", status=status, subject=job.kind, cause=cause).model_dump() | {"required": True}
+
+        first_format = self.manifest.format == 1
+        if not self.stored.has(job):
+            yield job.framework, of_job("fail" if job.error or first_format else "skipped", job.error or UNFINISHED)
+            return
+        stored = self.stored.read(job, "checks", "times")
+        for check in stored.get("checks", ()):
+            yield job.framework, check | {"required": check["status"] != "skipped" or not self._may_skip(job, check)}
+        if not stored.get("checks") and job.kind not in MEASUREMENTS and not first_format:
+            yield job.framework, of_job("skipped", "the job checked nothing")
+        for framework, times in stored.get("times", {}).items():
+            if "error" in times:
+                yield framework, of_job("fail", times["error"])
+
+    def _may_skip(self, job: JobEntry, check: dict) -> bool:
+        if self.manifest.format == 1:  # it keeps the verdict that it had
+            return check["check"] != "job" or job.experiment in ("audit", "features")
+        return job.optional and check["check"] == "job"
 
 
-def _badness(check: dict) -> tuple[int, float]:
-    return SEVERITY.index(check["status"]), (check["measured"] or 0) / (check["limit"] or 1)
+def _badness(check: dict) -> tuple[int, bool, float]:
+    return SEVERITY.index(check["status"]), check["required"], (check["measured"] or 0) / (check["limit"] or 1)
 
 
 def _curve_table(values: Array, key: Key) -> pd.DataFrame:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveInt
 
 from dropbench.execution.frameworks import FrameworkName, framework_names
 from dropbench.execution.pool import PATIENCE
@@ -24,7 +24,7 @@ class Options(Frozen):
     timing: bool | Literal["all"] = True  # True times one variant of each experiment
     device: Literal["cpu", "cuda"] = "cpu"
     scheduler: str | None = None
-    timeout: PositiveFloat = PATIENCE
+    timeout: float = Field(default=PATIENCE, gt=0, le=1_000_000)
     progress: bool = False
 
     def named_frameworks(self) -> list[FrameworkName]:

@@ -5,24 +5,26 @@ from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
 from dropbench.errors import JobError, UsageError
 from dropbench.execution import store
 from dropbench.execution.cluster import Cluster
-from dropbench.execution.frameworks import DEFAULT_FRAMEWORKS, parse_frameworks
+from dropbench.execution.frameworks import DEFAULT_FRAMEWORKS, Framework, parse_frameworks
 from dropbench.execution.pool import Pool
-from dropbench.messages import pack
+from dropbench.privacy import path_from
 from dropbench.running import rounds
 from dropbench.running.options import Options
 from dropbench.running.progress import Bars
 from dropbench.running.scheduling import run_jobs
 from dropbench.running.study import Planned, Study, defaults_jobs, prepare, workers_that_fit
 from dropbench.study.data import Dataset
-from dropbench.study.experiment import Experiment
+from dropbench.study.experiment import Experiment, load_experiment
 
 Outcomes = Generator[tuple[store.JobEntry, Any]]  # each job with its result or its exception
+OPTIONAL = ("audit", "features")  # a user's adapter need not support every model of these built-in experiments
 
 
 @dataclass(frozen=True)
@@ -76,11 +78,14 @@ class Run:
         if self.missing and (named or not self.running or options.device != "cpu"):
             raise UsageError("\n".join(f"{label} cannot run: {reason}" for label, reason in self.missing.items()))
         self.versions = {framework.label: description.versions for framework, description in self.running.items()}
+        self.foreign = {framework.label for framework in self.running if not _is_built_in(framework)}
         self.jobs: list[Planned] = []
         self.timings: dict[store.JobEntry, Study] = {}
         for study in self.studies:
             for framework, description in self.running.items():
-                self.jobs += study.jobs(framework, description, request.trains, request.full)
+                # A user's code is checked afresh each time, so a new version of it takes the old one's place.
+                known = description if framework.label not in self.foreign else description.replace(versions={})
+                self.jobs += study.jobs(framework, known, request.trains, request.full)
             if request.timed:
                 self.timings |= dict.fromkeys(rounds.timing_entries(study, self.versions, options), study)
         self.jobs += defaults_jobs(self.running)
@@ -88,10 +93,13 @@ class Run:
             raise UsageError(f"only {', '.join(DEFAULT_FRAMEWORKS)} have defaults to measure; see --frameworks")
 
     def carry_out(self, folder: Path) -> None:
-        manifest = self._manifest()
-        store.begin(folder, manifest, self.request.options.overwrite, self.request.files)
-        for study in self.studies if self.request.trains else ():
-            store.write_data(folder, study.data)
+        request, manifest = self.request, self._manifest()
+        files = dict(request.files)
+        if request.kind == "sweep":
+            files["experiment.toml"] = _experiment_file(request.experiments[0], folder)
+        store.begin(folder, manifest, request.options.overwrite, files, self._inputs())
+        for study in self.studies if request.trains else ():
+            store.write_data(folder, study.data, built_in=study.experiment.data.path is None)
         errors = {}
         # Timing comes first, while the workers are fresh, so that their memory owes nothing to other jobs.
         for outcomes in (self._time(folder), self._work(folder)):
@@ -102,7 +110,7 @@ class Run:
                     elif isinstance(outcome, Exception):
                         raise outcome
                     else:
-                        store.write_whole(store.job_path(folder, entry.key), pack(outcome))
+                        store.write_job(folder, entry.key, outcome)
         entries = [entry.replace(error=errors.get(entry.key, "")) for entry in manifest.jobs]
         store.write_manifest(folder, manifest.replace(jobs=entries))
 
@@ -128,6 +136,22 @@ class Run:
         progress, versions = partial(self.bars.advance, job), self.versions[job.framework.label]
         return self.pool.call(job.framework, job.make(), job.data, progress, versions).model_dump()
 
+    def _inputs(self) -> list[str]:
+        sources = [experiment.data for experiment in self.request.experiments]
+        tables = [
+            path for source in sources for path in (source.path, source.test) if path and Path(path).is_absolute()
+        ]
+        # A sweep's words are those that would repeat it. In others, they name the experiments' files.
+        return tables if self.request.kind == "sweep" else [*tables, *self.request.words[1:]]
+
+    def _entries(self) -> Iterator[store.JobEntry]:
+        given = self.request.experiments
+        optional = {each.name for each in given if each.name in OPTIONAL and each == load_experiment(each.name)}
+        for entry in (*(job.entry for job in self.jobs), *self.timings):
+            # A job without a framework of its own is shared by them all.
+            foreign = entry.framework in self.foreign if entry.framework else bool(self.foreign)
+            yield entry.replace(reusable=not foreign, optional=foreign and entry.experiment in optional)
+
     def _manifest(self) -> store.Manifest:
         request = self.request
         return store.Manifest(
@@ -138,5 +162,18 @@ class Run:
             missing=self.missing,
             experiments={study.experiment.name: study.experiment for study in self.studies},
             data={study.experiment.name: store.DataEntry.of(study.data) for study in self.studies},
-            jobs=[*(job.entry for job in self.jobs), *self.timings],
+            jobs=list(self._entries()),
         )
+
+
+def _is_built_in(framework: Framework) -> bool:
+    if framework.source is not None:
+        return False
+    return entry_points(group="dropbench.adapters")[framework.target].module.startswith("dropbench.adapters.")
+
+
+def _experiment_file(experiment: Experiment, folder: Path) -> bytes:
+    """The experiment, with paths that lead from `folder` to its data."""
+    given = experiment.data.model_dump(include={"path", "test", "backbone"}, exclude_none=True)
+    paths = {name: path_from(folder, Path(path)) for name, path in given.items() if Path(path).is_absolute()}
+    return experiment.replace(data=experiment.data.replace(**paths)).toml().encode()
