@@ -11,6 +11,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, model_v
 from dropbench.errors import UsageError
 from dropbench.frozen import Frozen, explain
 from dropbench.network import Activation, ActivationKind, BatchNorm, Dense, Dropout, Layer, Optimizer, Rate, Task
+from dropbench.privacy import located
 
 DEFAULT_EXPERIMENTS = ("sonar", "circles", "mnist")
 QUICK_DIVISOR = 20
@@ -31,9 +32,9 @@ class Data(Frozen):
     backbone: str | None = None
 
     def relative_to(self, folder: Path) -> Self:
-        paths = {name: str((folder / path).resolve()) for name in ("path", "test") if (path := getattr(self, name))}
-        if self.backbone and (folder / self.backbone).is_dir():
-            paths["backbone"] = str((folder / self.backbone).resolve())
+        paths = {name: str(located(folder, path)) for name in ("path", "test") if (path := getattr(self, name))}
+        if self.backbone and (backbone := located(folder, self.backbone)).is_dir():
+            paths["backbone"] = str(backbone)
         return self.replace(**paths)
 
 
