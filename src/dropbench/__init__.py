@@ -7,9 +7,10 @@ __version__ = "0.2.0"
 
 # Names load on first use, so that `dropbench --help` and the workers import only what they need.
 _PUBLIC = {
-    "api": ("run", "verify", "assert_parity", "report", "frameworks", "defaults"),
+    "api": ("run", "verify", "compare", "assert_parity", "report", "frameworks", "defaults"),
     "sweeps.command": ("sweep",),
-    "porting.commands": ("port", "compare"),
+    "porting.commands": ("port",),
+    "watching": ("watch",),
     "reporting.changes": ("diff",),
     "adapter": ("Adapter", "Batch", "Trace"),
     "network": ("Model",),

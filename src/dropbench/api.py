@@ -7,14 +7,18 @@ from typing import Any
 
 import pandas as pd
 
+from dropbench.errors import UsageError
 from dropbench.execution import store
 from dropbench.execution.frameworks import FrameworkName, FrameworkNames, installed_frameworks, parse_frameworks
 from dropbench.execution.pool import Pool
+from dropbench.porting import commands as models
 from dropbench.reporting import answers
 from dropbench.reporting.page import write_report
 from dropbench.results.tables import Results
 from dropbench.running.options import Options
 from dropbench.running.runner import Request, executed
+from dropbench.scripts.commands import compare_scripts, verify_script
+from dropbench.scripts.naming import are_scripts, is_python_file
 from dropbench.study.experiment import DEFAULT_EXPERIMENTS, Experiment, load_experiment
 
 ExperimentName = str | Path | Experiment
@@ -29,10 +33,31 @@ def run(*experiments: ExperimentName, **options: Any) -> Results:
 
 
 def verify(*experiments: ExperimentName, full: bool = False, **options: Any) -> Results:
-    """Run the checks alone. With `full`, shadow each variant's whole training and not a short one."""
+    """Run the checks alone. With `full`, shadow each variant's whole training and not a short one.
+
+    A .py file is a training script, which takes `arguments`, `steps` and `monte_carlo`.
+    """
+    if any(map(is_python_file, experiments)):
+        return verify_script(*experiments, full=full, **options)
+    _refuse_script_options(options)
     parsed = Options.parse(options)
     default = ("audit", *(["features"] if parsed.adapter else []), *DEFAULT_EXPERIMENTS)
     return _study("verify", experiments, default, parsed, full)
+
+
+def compare(a: Any, b: Any, out: str | Path | None = None, **options: Any) -> Results:
+    """Say whether two models are the same network, or how two training scripts differ and what that costs."""
+    if are_scripts(a, b) and not options.get("weights"):
+        return compare_scripts(a, b, out=out, **options)
+    _refuse_script_options(options, "timeout")
+    return models.compare(a, b, out, **options)
+
+
+def _refuse_script_options(options: dict[str, Any], *others: str) -> None:
+    for name in ("steps", "monte_carlo", "arguments", *others):
+        if name in options:
+            flag = "what follows --" if name == "arguments" else "--" + name.replace("_", "-")
+            raise UsageError(f"{flag} is for training scripts; give a .py file that trains, or leave it out")
 
 
 def assert_parity(adapter: FrameworkName, *experiments: ExperimentName, **options: Any) -> None:

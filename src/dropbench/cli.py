@@ -36,6 +36,12 @@ def _add_study(command: argparse.ArgumentParser, trains: bool = True) -> None:
         add("--no-timing", dest="timing", action="store_false", help="skip the timed rounds that rank the frameworks")
 
 
+def _add_script(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group("for training scripts", "What follows -- goes to the script.").add_argument
+    add("--steps", metavar="N", type=int, help="end the script after this many updates")
+    add("--monte-carlo", action="store_true", help="dropout at inference is intended")
+
+
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(
         prog="dropbench",
@@ -51,9 +57,11 @@ def parser() -> argparse.ArgumentParser:
     run = command("run", "train experiments in each framework, prove parity and write a report")
     verify = command("verify", "run the checks alone")
     for each in (run, verify):
-        each.add_argument("positional", metavar="EXPERIMENT", nargs="*", help="a TOML file, or see `dropbench list`")
+        what = "a TOML file, or see `dropbench list`" + ("; or your own train.py" if each is verify else "")
+        each.add_argument("positional", metavar="EXPERIMENT", nargs="*", help=what)
         _add_study(each, trains=each is run)
     verify.add_argument("--full", action="store_true", help="shadow every step of the whole training")
+    _add_script(verify)
 
     sweep = command("sweep", "find out whether dropout helps on your data, and at what rate")
     add = sweep.add_argument
@@ -80,8 +88,12 @@ def parser() -> argparse.ArgumentParser:
     port.add_argument("positional", metavar="MODEL", nargs=1, help="*-symbol.json, .keras, .h5 or file.py:name")
     port.add_argument("--to", required=True, choices=("torch", "keras", "mxnet"))
     port.add_argument("--weights", metavar="FILE", help="a .params file, a state dict or safetensors")
-    compare = command("compare", "say whether two trained models are the same network, and if not, why")
-    compare.add_argument("positional", metavar="MODEL", nargs=2, help="as for port, or a folder that port wrote")
+    compare = command("compare", "say whether two models or two training scripts are the same, and if not, why")
+    compare.add_argument(
+        "positional", metavar="MODEL", nargs=2, help="as for port, a folder that it wrote, or train.py"
+    )
+    compare.add_argument("--timeout", metavar="SECONDS", type=float, help="after which an idle script counts as hung")
+    _add_script(compare)
     compare.add_argument("--weights", metavar="FILE", action="append", help="for each model that needs it, in order")
     for each in (port, compare):
         each.add_argument("--data", metavar="FILE", help="your own inputs to prove it on: a table, .npy or .npz")
@@ -156,7 +168,12 @@ def _dispatch(command: str, positional: Any = (), junit: str | None = None, **op
 
 
 def main(arguments: list[str] | None = None) -> int:
-    options = vars(parser().parse_args(arguments))
+    words = sys.argv[1:] if arguments is None else arguments
+    split = words.index("--") if "--" in words else 0
+    if any(word.lower().endswith(".py") for word in words[:split]):
+        options = vars(parser().parse_args(words[:split])) | {"arguments": words[split + 1 :]}
+    else:
+        options = vars(parser().parse_args(words))
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         return 0 if _dispatch(**options) else 1

@@ -80,6 +80,7 @@ class Manifest(Frozen):
     missing: dict[str, str] = Field(default_factory=dict)  # frameworks that could not run, and why
     experiments: dict[str, Experiment] = Field(default_factory=dict)
     data: dict[str, DataEntry] = Field(default_factory=dict)
+    scripts: list[str] = Field(default_factory=list)  # the training scripts that were watched
     jobs: list[JobEntry]
     notes: list[str] = Field(default_factory=list)
     files: dict[str, list[str]] = Field(default_factory=dict)  # what we wrote, with its digests; the store keeps this

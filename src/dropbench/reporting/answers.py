@@ -8,6 +8,7 @@ from dropbench.judge.findings import INFERENCE_CHECKS
 from dropbench.reporting.effects import effects_answer, is_sweep
 from dropbench.reporting.phrases import METRICS, Answer, counted, figures, listed, points, score, seconds, sentence
 from dropbench.reporting.ports import same_network_answer
+from dropbench.reporting.scripts import recipe_table, script_answers
 from dropbench.reporting.speed import speed_answer
 from dropbench.results.tables import Results
 
@@ -64,6 +65,8 @@ def failures(results: Results) -> list[Failure]:
 
 def answers(results: Results) -> list[Answer]:
     kind = results.manifest.kind
+    if results.manifest.scripts:
+        return script_answers(results)
     if kind == "defaults":
         return []
     if kind in ("port", "compare"):
@@ -131,6 +134,8 @@ def _inference(results: Results) -> Answer:
 
 def summary_table(results: Results) -> list[list[str]]:
     """The small table of the terminal, the Markdown summary and notebooks. The first row is its header."""
+    if results.manifest.scripts:
+        return recipe_table(results)
     if results.manifest.kind in ("port", "compare"):
         shown = results.checks[["experiment", "check", "status"]].to_numpy().tolist()
         return [["model", "check", "status"], *shown]

@@ -23,6 +23,8 @@ def csv_text(table: pd.DataFrame) -> str:
 def tables(results: Results) -> dict[str, str]:
     found = {"results": results.models, "checks": results.checks}
     found |= {name: table for name in OPTIONAL_TABLES if len(table := getattr(results, name))}
+    if results.manifest.scripts:
+        found |= {name: table for name in ("recipe", "differences") if len((table := getattr(results, name)).columns)}
     return {f"{name}.csv": csv_text(table.assign(quick=results.manifest.quick)) for name, table in found.items()}
 
 

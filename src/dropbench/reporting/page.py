@@ -22,6 +22,7 @@ from dropbench.reporting import answers, exports, phrases
 from dropbench.reporting.charts import Charts
 from dropbench.reporting.effects import is_sweep
 from dropbench.reporting.history import found_history, history_charts, read_history
+from dropbench.reporting.scripts import SCRIPT_CHECKS
 from dropbench.reporting.terminal import plain_text as plain_text
 from dropbench.reporting.vega import colours
 from dropbench.results.tables import Results, worst_status
@@ -85,7 +86,7 @@ def _page(results: Results, tables: dict[str, str], history: Path | None) -> str
         colours=colours(results.manifest.frameworks),
         grid=_grid(results),
         is_sweep=is_sweep(results),
-        descriptions=DESCRIPTIONS,
+        descriptions=DESCRIPTIONS | SCRIPT_CHECKS,
         metrics=phrases.METRICS,
         matrices={name: _matrices(results, name) for name in experiments},
         largest_matrix=LARGEST_MATRIX,

@@ -183,6 +183,22 @@ class Results:
         settings: Any = max(found.values(), key=len, default=[])
         return pd.DataFrame(found, index=pd.Index(list(settings), name="setting")).fillna("none")
 
+    @cached_property
+    def recipe(self) -> pd.DataFrame:
+        """What each watched script was found to do, with a row for each setting."""
+        return self._rows("recipe")
+
+    @cached_property
+    def differences(self) -> pd.DataFrame:
+        """How two scripts' recipes differ, the largest effect first."""
+        return self._rows("differences")
+
+    def _rows(self, name: str) -> pd.DataFrame:
+        """A table that jobs stored, as its columns and rows."""
+        stored = [found[name] for _, found in self.stored.of_kind("verify", name) if name in found]
+        rows = [row for table in stored for row in table["rows"]]
+        return pd.DataFrame(rows, columns=stored[0]["columns"] if stored else [])
+
     def weights(self, experiment: str, variant: str | float, framework: str, repeat: int = 0, fold: int = 0) -> Weights:
         """One model's final weights, named '<layer>.<role>'."""
         stored, index = self.stored.find_model(self._key(experiment, variant, framework), repeat, fold, "weights")
