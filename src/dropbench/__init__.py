@@ -11,6 +11,7 @@ _PUBLIC = {
     "sweeps.command": ("sweep",),
     "porting.commands": ("port",),
     "watching": ("watch",),
+    "grid": ("time",),
     "reporting.changes": ("diff",),
     "adapter": ("Adapter", "Batch", "Trace"),
     "network": ("Model",),

@@ -16,7 +16,9 @@ def _add_output(command: argparse.ArgumentParser) -> None:
 
 
 def _add_frameworks(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--frameworks", metavar="A,B", help="of torch, keras, mxnet, numpy, as [LABEL=]NAME[@PYTHON]")
+    command.add_argument(
+        "--frameworks", metavar="A,B", help="of torch, keras, mxnet, jax, numpy, as [LABEL=]NAME[@PYTHON]"
+    )
 
 
 def _add_study(command: argparse.ArgumentParser, trains: bool = True) -> None:
@@ -84,6 +86,15 @@ def parser() -> argparse.ArgumentParser:
     add("--backbone", metavar="NAME", help="for images: a Hugging Face name or a local folder")
     _add_study(sweep)
 
+    time = command("time", "find out which framework is fastest for your network, and how to write its loop")
+    add = time.add_argument
+    add("positional", metavar="EXPERIMENT", nargs="*", help="a TOML file, or see `dropbench list` (default: mnist)")
+    add("--variant", metavar="NAME", help="default: the last one with dropout")
+    add("--width", metavar="N,N", help="units in each hidden layer (default: 32,256,1024)")
+    add("--batch", metavar="N,N", help="rows in a batch (default: 16,256)")
+    add("--loops", metavar="L,L", help="of plain, compiled and tuned (default: all)")
+    _add_study(time, trains=False)
+
     port = command("port", "move a trained model to another framework, and prove the move")
     port.add_argument("positional", metavar="MODEL", nargs=1, help="*-symbol.json, .keras, .h5 or file.py:name")
     port.add_argument("--to", required=True, choices=("torch", "keras", "mxnet"))
@@ -147,7 +158,7 @@ def _dispatch(command: str, positional: Any = (), junit: str | None = None, **op
     if command == "list":
         _list(**options)
         return True
-    if command in ("run", "verify", "sweep"):
+    if command in ("run", "verify", "sweep", "time"):
         options["progress"] = True
     if junit:
         _make_room(Path(junit))

@@ -9,8 +9,8 @@ import pandas as pd
 Chart = dict[str, Any]
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
-COLOURS = {"torch": "#D55E00", "keras": "#1782C4", "mxnet": "#009E73", "numpy": "#CC79A7"}
-SPARE_COLOURS = ("#E69F00", "#56B4E9", "#8C8C8C")
+COLOURS = {"torch": "#D55E00", "keras": "#1782C4", "mxnet": "#009E73", "jax": "#E69F00", "numpy": "#CC79A7"}
+SPARE_COLOURS = ("#56B4E9", "#8C8C8C", "#9467BD")
 INK = "currentColor"  # follows the page into dark mode
 
 
