@@ -1,20 +1,19 @@
 """The report, in a real browser with no network."""
 
-import json
 import shutil
-import subprocess
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 from playwright.sync_api import sync_playwright
-from support import FAST, ROOT
+from support import FAST, ROOT, SMALL
+from test_history import write_history
 
 import dropbench
-from dropbench.reporting.history import read_history
 
 HOSTILE = ["</script><img src=x onerror=alert(1)>", "=1+1"]
+PHONE = {"viewport": {"width": 390, "height": 720}, "has_touch": True}
 
 
 @pytest.fixture(scope="module")
@@ -28,96 +27,195 @@ def browser():
         )
 
 
-def opened(browser, folder, width=1280):
-    """The page with every part unfolded and every chart drawn."""
-    page, problems = browser.new_context(offline=True, viewport={"width": width, "height": 800}).new_page(), []
+def opened(browser, folder, **options):
+    """The page, once every chart is drawn."""
+    options = {"viewport": {"width": 1280, "height": 800}} | options
+    page, problems = browser.new_context(offline=True, **options).new_page(), []
+    page.set_default_timeout(120_000)
     page.on("console", lambda message: problems.append(message.text))
     page.on("pageerror", lambda error: problems.append(error))
     page.on("dialog", lambda dialog: (problems.append("dialog"), dialog.dismiss()))
     page.on("request", lambda request: request.url.startswith(("file:", "data:")) or problems.append(request.url))
-    page.goto((Path(folder).resolve() / "report.html").as_uri())
-    page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
-    page.wait_for_function("[...document.querySelectorAll('.chart')].every(each => each.dataset.drawn)")
+    page.goto(Path(folder, "report.html").resolve().as_uri())
+    page.wait_for_function("[...document.querySelectorAll('.chart')].every(each => each.dataset.drawn)", polling=200)
     assert problems == []
     assert page.locator(".chart:has(.role-mark > *)").count() == page.locator(".chart").count() > 0
-    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert page.evaluate("document.documentElement.scrollWidth") <= options["viewport"]["width"]
     return page
 
 
-def write_history(folder, values, torch, commits=None):
-    name = "tracked.Fast.track_training_step_time"
-    (folder / "box").mkdir(parents=True, exist_ok=True)
-    benchmark = {"version": "1", "param_names": ["framework"], "unit": "seconds"}
-    (folder / "benchmarks.json").write_text(json.dumps({name: benchmark}))
-    for date, value in enumerate(values):
-        run = {"commit_hash": commits[date] if commits else f"{date:07}", "date": date}
-        run |= {"env_name": torch, "python": "3.11"}
-        run |= {"requirements": {"torch": torch}, "env_vars": {}, "result_columns": ["result", "params", "version"]}
-        run |= {"results": {name: [[value], [["'torch'"]], "1"]}}
-        (folder / "box" / f"{date}-{torch}.json").write_text(json.dumps(run))
+def on_screen(locator):
+    box = locator.bounding_box()
+    return min(box["x"], box["y"]) >= 0 and box["x"] + box["width"] <= 390 and box["y"] + box["height"] <= 720
 
 
-def test_history_follows_git_where_a_rebase_left_the_dates_out_of_order(tmp_path):
-    def git(*words):
-        return subprocess.check_output(["git", "-c", "user.name=a", "-c", "user.email=a@b", *words], text=True)
-
-    git("init")
-    for message in "abc":
-        git("commit", "--allow-empty", "-m", message)
-    write_history(tmp_path / "asv", [3, 2, 1], torch="1.0", commits=git("rev-list", "HEAD").split())
-    assert read_history(tmp_path / "asv").value.tolist() == [1, 2, 3]
+def rows_of(locator):
+    return [line.split("\t") for line in locator.locator("tr").all_inner_texts()]
 
 
-def test_a_passing_run(browser, tmp_path):
-    results = dropbench.run("circles", "mnist", quick=True, frameworks="numpy", out="out")
-    write_history(tmp_path / "asv", [1, 1.01, 0.99, 1, 1.5, None, 1.51, 1.49, 1.5], torch="1.0")
-    write_history(tmp_path / "asv", [3] * 9, torch="2.0")
-    assert read_history(tmp_path / "asv").query("step").commit.tolist() == ["0000004"]
-    dropbench.report("out", history="asv")
-    page = opened(browser, "out")
-    assert page.locator(".answers .headline").first.inner_text().startswith("Yes")
-    assert page.locator(".misread img").count() == 16
-    assert all(words in page.locator("#history").inner_text() for words in ("failed at 0000005", "torch 2.0"))
-    page.locator("section .mark-symbol.role-mark path").first.hover(force=True)
-    assert "numpy" in page.locator("#vg-tooltip-element").inner_text()
-    assert "<table>" in results._repr_html_()
+def downloaded(page, figure):
+    """A chart's numbers, got with the keyboard alone."""
+    figure.locator("summary").focus()
+    page.keyboard.press("Enter")
+    figure.locator("table").wait_for()
+    page.keyboard.press("Tab")
+    with page.expect_download() as download:
+        page.keyboard.press("Enter")
+    return pd.read_csv(download.value.path(), dtype={"variant": str})
+
+
+@pytest.fixture(scope="module")
+def passing(tmp_path_factory):
+    """A run with one model a variant in two frameworks, on more rows than the curves use, with a history."""
+    folder = tmp_path_factory.mktemp("passing")
+    text = SMALL.replace("sonar", "mnist").replace("folds = 3", "train_rows = 2500\ntest_rows = 300")
+    (folder / "digits.toml").write_text(text.replace("epochs = 4", "epochs = 4\nbatch_size = 250"))
+    dropbench.run(folder / "digits.toml", frameworks="numpy,other=numpy", jobs=1, out=folder / "out")
+    write_history(folder / "asv", [1e-3, 1.2e-3, 1.8e-3, None, 1.8e-3])
+    return dropbench.report(folder / "out", history=folder / "asv")
+
+
+@pytest.fixture(scope="module")
+def phone(browser, passing):
+    return opened(browser, passing.folder, color_scheme="dark", **PHONE)
+
+
+def test_every_headline_and_the_contents_are_on_a_phones_first_screen(phone):
+    phone.evaluate("scrollTo(0, 0)")
+    headlines = phone.locator(".answers .headline").all()
+    assert len(headlines) == 4
+    assert all(map(on_screen, [*headlines, phone.locator(".verdict"), *phone.locator("nav a").all()]))
+    headlines[0].tap()
+    assert "each framework trained one model" in phone.locator(".answers").inner_text()
+    assert phone.locator("nav a").all_inner_texts()[1:] == phone.locator("section > h2").all_inner_texts()
+    phone.locator("nav a", has_text="History").tap()
+    assert on_screen(phone.locator("#history h2"))
+
+
+def test_a_tap_gives_every_line_of_the_framework_that_was_picked(phone, passing):
+    chart, tooltip = phone.locator(".picking .chart").first, phone.locator("#tooltip")
+    for framework in ("other", "numpy"):
+        phone.get_by_label(framework, exact=True).check()
+        chart.tap(position={"x": 360, "y": 100})
+        last = passing.curves.query("framework == @framework and epoch == 4").set_index("variant")
+        assert tooltip.inner_text().startswith("epoch 4")
+        assert {tuple(row[1:4]): float(row[4]) for row in rows_of(tooltip)} == pytest.approx(
+            {
+                (variant, framework, rows): 100 * last.loc[variant, column]
+                for variant in ("baseline", "dropout")
+                for rows, column in (("test", "test_accuracy"), ("training sample", "train_accuracy"))
+            },
+            rel=1e-4,
+        )
+        assert on_screen(tooltip)
+    assert "sample of 2,000 training rows" in phone.locator("#digits").inner_text()
+    assert tooltip.evaluate("each => getComputedStyle(each).backgroundColor") == "rgb(30, 35, 43)"
+    chart.press("ArrowLeft")
+    assert tooltip.inner_text().startswith("epoch 3")
+
+
+def test_a_tap_on_a_point_gives_its_figures(phone):
+    phone.locator("#digits .mark-symbol.role-mark path").first.tap(force=True)
+    assert ["framework", "numpy"] in rows_of(phone.locator("#tooltip"))
+
+
+def test_every_charts_numbers_can_be_reached_and_downloaded(phone, passing):
+    assert phone.locator(".numbers").count() == phone.locator(".chart").count()
+    figure = phone.locator("#digits figure").first
+    table = downloaded(phone, figure)
+    assert table.score.tolist() == pytest.approx((100 * passing.summary.test_score).tolist(), rel=1e-4)
+    assert len(rows_of(figure)) == len(table) + 1
+    assert all(link.get_attribute("href").startswith("data:") for link in phone.locator(".downloads a").all())
+    assert phone.locator(".misread img").count() == 16
+
+
+def test_the_history_is_told_in_sentences_and_units_that_people_read(phone):
+    history = phone.locator("#history")
+    assert "Training step time of torch rose from 1.2 ms to 1.8 ms (+50%)." in history.inner_text()
+    assert all(words in history.inner_text() for words in ("failed at 0000003", "milliseconds"))
+    assert "track_" not in history.inner_text()
+    assert history.locator(".rings_marks path").count() == 1
+    history.locator(".chart").press("Home")
+    assert phone.locator("#tooltip b").inner_text() == "commit 0000000 · 1970-01-01 · milliseconds"
+
+
+def test_print_unfolds_everything_and_breaks_no_word(phone):
+    phone.set_viewport_size({"width": 718, "height": 1000})  # A4, less its margins
+    phone.emulate_media(media="print")
+    broken_words = """() => [...document.querySelectorAll("td, th")].flatMap((cell) => [...cell.childNodes]).filter(
+        (node) => node.data && [...node.data.matchAll(/\\w+/g)].some((word) => {
+            const range = new Range();
+            range.setStart(node, word.index);
+            range.setEnd(node, word.index + word[0].length);
+            return range.getClientRects().length > 1;
+        })).length"""
+    try:
+        assert phone.evaluate(
+            "[...document.querySelectorAll('.chart, pre, .findings')].every(e => e.checkVisibility())"
+        )
+        assert phone.evaluate(broken_words) == 0
+        assert phone.evaluate("document.documentElement.scrollWidth") <= 718
+    finally:
+        phone.emulate_media(media="screen")
+        phone.set_viewport_size(PHONE["viewport"])
 
 
 def test_a_failure_comes_first(browser, small, tmp_path):
     (tmp_path / "loud.py").write_text(
         "from dropbench.adapters.numpy import NumpyAdapter\nclass Loud(NumpyAdapter):\n"
         "    def __init__(self, model, *rest):\n"
-        "        super().__init__(model.replace(optimizer=model.optimizer.replace(learning_rate=0.002)), *rest)\n"
+        "        rate = 0.002 if model.has('dropout') else 0.001\n"
+        "        super().__init__(model.replace(optimizer=model.optimizer.replace(learning_rate=rate)), *rest)\n"
     )
-    dropbench.run(small, adapter="loud.py", frameworks="numpy", out="out")
-    page = opened(browser, "out", width=390)
-    assert "learning rate of 0.002 where the spec has 0.001" in page.locator("main > *").first.inner_text()
-    assert page.locator(".answers .headline").first.inner_text().startswith("No: loud")
-    assert "FAILED" in Path("out/summary.md").read_text()
+    results = dropbench.verify(small, adapter="loud.py", jobs=1, out="out")
+    page, cause = opened(browser, "out", **PHONE), "learning rate of 0.002 where the spec has 0.001"
+    assert cause in page.locator("main > *").first.inner_text()
+    assert all(map(on_screen, page.locator(".answers .headline").all()))
+    assert page.locator(".answers summary").first.inner_text().startswith("Does loud train the network as specified?")
+    page.locator(".failure a").first.tap()
+    row = page.locator("tr:target")
+    assert all(words in row.inner_text() for words in ("step 1", "layer 0", cause))
+    assert all(on_screen(cell) for cell in row.locator("td:visible").all())
+    assert page.locator(".findings tbody tr").first.get_attribute("id") == row.get_attribute("id")
+    shown = page.locator(".findings tbody tr:visible")
+    page.get_by_label("Only what failed").check()
+    assert shown.count() == results.wanting.sum() == 2
+    page.get_by_label("Only what failed").uncheck()
+    page.get_by_label("Filter the checks").fill("Mask_Rate stack")
+    assert shown.count() == len(results.checks.query("check == 'mask_rate' and subject == 'stack'")) > 0
 
 
-def test_a_missing_framework_is_named(browser, small, tmp_path, monkeypatch):
+def test_a_missing_framework_is_named(small, tmp_path, monkeypatch):
     for name in ("torch", "keras"):  # as on a machine without them
         (tmp_path / f"{name}.py").write_text(f"raise ModuleNotFoundError(name={name!r})")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    assert dropbench.run(small, timing=False, out="out").ok
-    assert (
-        "Not checked: torch, because torch is not installed" in opened(browser, "out").locator(".answers").inner_text()
-    )
+    assert dropbench.verify(small, jobs=1, out="out").ok
+    assert "Not checked: torch, because torch is not installed" in Path("out/report.html").read_text()
     with pytest.raises(dropbench.UsageError, match=r"torch cannot run.*extra \[torch\]"):
         dropbench.run(small, frameworks="torch")
+
+
+def test_built_in_data_is_drawn():
+    results = dropbench.run("circles", quick=True, jobs=1, **FAST)
+    assert "Decision boundaries" in (results.folder / "report.html").read_text()
+    assert "<table>" in results._repr_html_()
 
 
 def test_users_text_stays_text(browser):
     table = pd.DataFrame(np.random.default_rng(0).normal(size=(40, 2)), columns=HOSTILE).assign(y=HOSTILE * 20)
     table.to_csv("=<b>x.csv", index=False)
     dropbench.sweep("=<b>x.csv", epochs=2, repeats=1, out="out", **FAST)
-    assert HOSTILE[0] in opened(browser, "out").locator(".matrix").first.inner_text()
+    page = opened(browser, "out")
+    assert HOSTILE[0] in page.locator(".matrix").first.inner_text()
+    assert "Decision boundaries" not in page.content()
+    rates = downloaded(page, page.locator("figure", has_text="Score against rate")).set_index("rate")
+    assert (rates.low < rates.high).tolist() == [False, True, True, True]
     classes = pd.read_csv("out/classes.csv")
     assert (set(classes["class"]), set(classes.experiment)) == ({HOSTILE[0], "'=1+1"}, {"'=<b>x"})
     assert "<b>" not in Path("out/summary.md").read_text()
 
 
-def test_the_sample_is_small_and_draws(browser):
+def test_the_sample_is_small_and_draws(browser, thorough):
     assert (ROOT / "reports" / "sample" / "report.html").stat().st_size < 3_000_000
-    assert opened(browser, ROOT / "reports" / "sample").locator(".answers .card").count() == 4
+    if thorough:
+        assert opened(browser, ROOT / "reports" / "sample").locator(".answers .card").count() == 4

@@ -11,6 +11,7 @@ from dropbench.reporting.ports import same_network_answer
 from dropbench.reporting.scripts import recipe_table, script_answers
 from dropbench.reporting.speed import speed_answer
 from dropbench.results.tables import Results
+from dropbench.study.experiment import Experiment
 
 QUICK = "Quick run: training was cut to a twentieth of its epochs, so these are not the experiments' real scores."
 
@@ -20,7 +21,7 @@ class Failure(NamedTuple):
 
     framework: str
     status: str  # fail or skipped
-    check: str
+    row: int  # of the evidence, in the table of checks
     cause: str
     fix: str
     evidence: str
@@ -49,8 +50,7 @@ def verdict_line(results: Results) -> str:
 
 def failures(results: Results) -> list[Failure]:
     """One entry for each framework and cause, with the earliest evidence. Failures with a named cause come first."""
-    checks = results.checks
-    wanting = checks[(checks.status == "fail") | checks.index.isin(results.unproven.index)]
+    wanting = results.checks[results.wanting]
     found = []
     for (framework, status, cause), group in wanting.groupby(["framework", "status", "cause"], sort=False):
         first = next(group.sort_values("step", kind="stable").itertuples())
@@ -59,7 +59,7 @@ def failures(results: Results) -> list[Failure]:
         evidence = f"{first.check}: " + ", ".join(filter(None, place))
         subject = framework if results.manifest.experiments else first.experiment or framework
         said = sentence(cause), sentence(first.fix), evidence
-        found.append(Failure(subject, status, first.check, *said, len(group) - 1))
+        found.append(Failure(subject, status, first.Index, *said, len(group) - 1))
     return sorted(found, key=lambda failure: (failure.status != "fail", not failure.fix))
 
 
@@ -74,12 +74,19 @@ def answers(results: Results) -> list[Answer]:
     checked = [_agreement(results), _inference(results)]
     if kind == "verify":
         return checked
-    effects, speed = effects_answer(results), speed_answer(results)
-    return [effects, *checked, speed] if is_sweep(results) else [*checked, effects, speed]
+    effects = effects_answer(results)
+    speed = [speed_answer(results)] if len(results.timings) else []
+    return [effects, *checked, *speed] if is_sweep(results) else [*checked, effects, *speed]
+
+
+def has_one_model(experiment: Experiment) -> bool:
+    return experiment.repeats == 1 and not experiment.split.folds
 
 
 def _agreement(results: Results) -> Answer:
-    checks, manifest, question = results.checks, results.manifest, "Do the frameworks agree?"
+    checks, manifest = results.checks, results.manifest
+    names, alone = listed(manifest.frameworks), len(manifest.frameworks) == 1
+    question = f"Does {names} train the network as specified?" if alone else "Do the frameworks agree?"
     failed, skipped = (checks[checks.status == status] for status in ("fail", "skipped"))
     details = [f"Not checked: {framework}, because {reason}." for framework, reason in manifest.missing.items()]
     for (framework, cause), _ in checks[checks.status == "convention"].groupby(["framework", "cause"]):
@@ -91,7 +98,12 @@ def _agreement(results: Results) -> Answer:
     if len(verdicts):
         tally = listed(f"{verdict} in {count}" for verdict, count in verdicts.items())
         details.append(f"Test scores, in {counted(verdicts.sum(), 'paired comparison')}: {tally}.")
+        single = [name for name in results.equivalence.experiment if has_one_model(manifest.experiments[name])]
+        if single:
+            details[-1] += f" The {len(single)} on {listed(single)} cannot tell, as each framework trained one model."
     if len(wrong := failed[failed.check != "job"]):
+        if len(stopped := failed[failed.check == "job"]):
+            details.insert(0, f"Also, {counted(len(stopped), 'job')} of {listed(stopped.framework)} did not finish.")
         return Answer(question, "bad", f"No: {listed(wrong.framework)} failed {counted(len(wrong), 'check')}.", details)
     if len(failed):
         return Answer(question, "bad", f"Unknown: jobs of {listed(failed.framework)} did not finish.", details)
@@ -100,10 +112,9 @@ def _agreement(results: Results) -> Answer:
         return Answer(
             question, "bad", f"Not proven: {counted(len(unproven), 'check')} of {where} gave no proof.", details
         )
-    names, held = listed(manifest.frameworks), int(checks.status.isin(["pass", "convention"]).sum())
-    verb = "matches" if len(manifest.frameworks) == 1 else "match"
+    held = int(checks.status.isin(["pass", "convention"]).sum())
     details.insert(0, f"{counted(held, 'check')} hold, to float32 rounding.")
-    finding = f"{names} {verb} the reference at every step checked."
+    finding = f"{'it matches' if alone else names + ' match'} the reference at every step checked."
     if (checks.status == "pass").all() and not manifest.missing and "different" not in verdicts:
         return Answer(question, "good", f"Yes: {finding}", details)
     return Answer(question, "open", f"Yes, with the limits below: {finding}", details)

@@ -1,23 +1,18 @@
 """The charts of an experiment."""
 
-from typing import Any
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
 from dropbench.network.losses import predictions
 from dropbench.network.reference import Reference
+from dropbench.reporting.curves import POINTS, Curves
 from dropbench.reporting.phrases import METRICS
 from dropbench.reporting.vega import INK, Chart, by_framework, chart, label, mark, number, rule
 from dropbench.results.tables import ALL, Results
 
-POINTS = 120  # on a line; more would not show
 RATIO_RANGE = (1e-3, 1e6)
-
-
-def _thinned(table: pd.DataFrame) -> pd.DataFrame:
-    epochs = table.epoch.max()
-    return table[table.epoch.isin(np.r_[np.linspace(1, epochs, POINTS), np.geomspace(1, epochs, 12)].round())]
 
 
 class Charts:
@@ -61,40 +56,30 @@ class Charts:
         return drawn
 
     def against_rate(self) -> Chart | None:
-        rows = self.own(self.results.summary).dropna(subset="test_score")
-        rates = pd.to_numeric(rows.variant, errors="coerce")
-        if rows.empty or not rates.between(0, 1).all():
+        """No line joins the rates, as it would draw a peak where the intervals allow none."""
+        effects = self.own(self.results.effects)
+        effects = effects[effects.framework == ALL]
+        rates = pd.to_numeric(effects.variant, errors="coerce")
+        if effects.empty or not rates.between(0, 1).all() or effects.control.nunique() > 1:
             return None
-        table = pd.DataFrame({"rate": rates, "framework": rows.framework, "score": self.factor * rows.test_score})
-        axes = {"x": number("rate", "dropout rate"), "y": number("score", f"test {self.metric}{self.unit}")}
-        return chart(table, mark("line", {"point": {"size": 60}}, color=self.colour, **axes))
+        summary = self.own(self.results.summary)
+        control = summary.test_score[(summary.variant == effects.control.iloc[0]) & (summary.parity != "fail")].mean()
+        scores = self.factor * (control + effects[["effect", "low", "high"]].rename(columns={"effect": "score"}))
+        table = pd.DataFrame({"rate": rates, "verdict": effects.verdict}).join(scores)
+        table = pd.concat([pd.DataFrame({"rate": [0.0], "verdict": "control", "score": self.factor * control}), table])
+        title, style = f"test {self.metric}{self.unit}", {"color": INK, "strokeWidth": 2, "opacity": 1}
+        told = {"condition": {"test": {"field": "verdict", "oneOf": ["helps", "hurts"]}, "value": INK}}
+        x = number("rate", "dropout rate", padding=12, nice=False) | {"axis": {"values": table.rate.tolist()}}
+        bars = mark("rule", style, x=x, y=number("low", title), y2={"field": "high"})
+        dots = mark("point", style | {"size": 70}, x=x, y=number("score", title), fill=told | {"value": "transparent"})
+        return chart(table, bars, dots, rule("y", float(self.factor * control)))
 
-    def curves(self, variant: str, measure: str) -> Chart | None:
-        rows = self.own(self.results.curves)
-        if (rows := rows[rows.variant == variant]).empty or rows[f"test_{measure}"].isna().all():
-            return None
-        parts = _thinned(rows).rename(columns={f"train_{measure}": "training", f"test_{measure}": "test"})
-        table = parts.melt(["framework", "epoch"], ["test", "training"], "rows", measure)
-        table[measure] *= (factor := 100 if measure == "accuracy" else 1)
-        dash = label("rows", legend=None, scale={"domain": ["test", "training"], "range": [[1, 0], [4, 3]]})
-        drawn = self._lines(table, measure, color=self.colour, strokeDash=dash)
-        # One scale for all variants, so that their charts can be compared.
-        every = _thinned(self.own(self.results.curves))[[f"train_{measure}", f"test_{measure}"]].to_numpy()
-        drawn["encoding"]["y"]["scale"] |= {
-            "domain": [float(factor * every.min()), float(factor * every.max())],
-            "nice": True,
-        }
-        return drawn
+    def curves_by_variant(self) -> None:
+        """The learning curves show this now."""
 
-    def curves_by_variant(self) -> Chart | None:
-        measure, rows = "accuracy" if self.data.classes else "loss", self.own(self.results.curves)
-        if rows.empty:
-            return None
-        means = _thinned(rows).groupby(["variant", "epoch"], sort=False)[f"test_{measure}"].mean()
-        table = (means * (100 if measure == "accuracy" else 1)).rename(measure).reset_index()
-        scale = {"scheme": {"name": "plasma", "extent": [0.25, 0.9]}}
-        colour = label("variant", scale=scale, legend={"orient": "bottom", "columns": 4})
-        return self._lines(table, measure, color=colour | {"type": "ordinal"})
+    @cached_property
+    def curves(self) -> Curves:
+        return Curves(self.results, self.name)
 
     def boundary(self, variant: str) -> Chart | None:
         """The data, and where each framework's first model changes its mind."""
@@ -128,6 +113,7 @@ class Charts:
         lines = mark("circle", {"size": 9, "opacity": 0.8}, color=self.colour)
         return chart(pd.concat(edges), lines, points | {"data": chart(rows)["data"]}, height=280, **axes)
 
+    @cached_property
     def shadow(self) -> Chart | None:
         """At each step, the worst error over its limit, of any quantity in any variant."""
         steps = [
@@ -174,10 +160,3 @@ class Charts:
         line = mark("rule", {"strokeWidth": 2}, x=number("low", title), x2={"field": "high"}, **rows)
         dot = mark("point", {"filled": True, "size": 70, "opacity": 1}, x=number(field, title), shape=shape, **rows)
         return chart(table, line, dot, height=table.variant.nunique() * (16 + 12 * table.framework.nunique()))
-
-    def _lines(self, table: pd.DataFrame, measure: str, **encoding: Any) -> Chart:
-        x = number("epoch", "epoch", nice=False) | {"axis": {"tickMinStep": 1, "format": "d"}}
-        y = number(measure, "accuracy, %" if measure == "accuracy" else "loss")
-        style = {"strokeWidth": 1.5, "point": table.epoch.nunique() < 4}
-        hover = mark("circle", {"opacity": 0, "size": 90}, color=encoding["color"])
-        return chart(table, mark("line", style, **encoding), hover, height=160, x=x, y=y)

@@ -53,9 +53,7 @@ def junit(results: Results) -> bytes:
     """What is not proven counts as a failure, because CI shows a skipped test as green."""
     name = "dropbench (quick)" if results.manifest.quick else "dropbench"
     root = ElementTree.Element("testsuites", name=name)
-    table = results.checks.assign(red=results.checks.status == "fail")
-    table.loc[results.unproven.index, "red"] = True
-    for framework, checks in table.groupby("framework", sort=False):
+    for framework, checks in results.checks.assign(red=results.wanting).groupby("framework", sort=False):
         skipped = ((checks.status == "skipped") & ~checks.red).sum()
         totals = {"tests": str(len(checks)), "failures": str(checks.red.sum()), "skipped": str(skipped), "errors": "0"}
         suite = ElementTree.SubElement(root, "testsuite", totals, name=_xml(framework))

@@ -2,16 +2,18 @@
 
 import base64
 import io
+import re
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
 import pandas as pd
 import platformdirs
+from markupsafe import Markup
 from PIL import Image
 
 from dropbench.execution.folders import write_whole
@@ -21,14 +23,25 @@ from dropbench.network import Array, Model
 from dropbench.reporting import answers, exports, phrases
 from dropbench.reporting.charts import Charts
 from dropbench.reporting.effects import is_sweep
-from dropbench.reporting.history import found_history, history_charts, read_history
+from dropbench.reporting.history import found_history
 from dropbench.reporting.scripts import SCRIPT_CHECKS
 from dropbench.reporting.terminal import plain_text as plain_text
+from dropbench.reporting.trends import History
 from dropbench.reporting.vega import colours
-from dropbench.results.tables import Results, worst_status
+from dropbench.results.tables import SEVERITY, Results, worst_status
 
 EMBEDDED_DOWNLOAD = 600_000  # characters; a larger table is linked
 LARGEST_MATRIX = 40
+SECTION = re.compile(r'<section(?: id="(?P<id>[\w-]+)")?>\s*<h2>(?P<title>.*?)</h2>')
+
+
+class Line(NamedTuple):
+    """One kind of check, in the grid of checks."""
+
+    name: str
+    statuses: list[str | None]  # the worst in each framework
+    wanting: list[Any]  # its rows that failed or are not proven
+    others: list[Any]
 
 
 @cache
@@ -43,7 +56,7 @@ def templates() -> jinja2.Environment:
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     for name in ("score", "points", "seconds", "figures", "sentence", "counted"):
         environment.filters[name] = getattr(phrases, name)
-    environment.filters |= {"png": _png, "boxes": _boxes}
+    environment.filters |= {"png": _png, "boxes": _boxes, "has_one_model": answers.has_one_model}
     environment.tests["known"] = pd.notna
     return environment
 
@@ -72,15 +85,13 @@ def write_report(folder: Path, history: Path | None = None) -> Results:
 
 
 def _page(results: Results, tables: dict[str, str], history: Path | None) -> str:
-    tracked = None if history is None else read_history(history)
     experiments = {name: Charts(results, name) for name in results.manifest.experiments}
     downloads = {
         name: _data_url("text/csv", text.encode()) if len(text) < EMBEDDED_DOWNLOAD else name
         for name, text in tables.items()
         if text.count("\n") > 1 and name != "curves.csv"
     }
-    template = templates().get_template("report.html")
-    return template.render(
+    context = dict(
         **_shared(results),
         experiments=experiments,
         colours=colours(results.manifest.frameworks),
@@ -91,11 +102,28 @@ def _page(results: Results, tables: dict[str, str], history: Path | None) -> str
         matrices={name: _matrices(results, name) for name in experiments},
         largest_matrix=LARGEST_MATRIX,
         misread={name: _misread(results, name) for name in experiments},
-        history={} if tracked is None else history_charts(tracked),
-        history_colours={} if tracked is None else colours(sorted(set(tracked.framework))),
+        history=None if history is None else History(history),
         downloads=downloads,
-        library=chart_library() if experiments or history else "",
     )
+    body, contents = _with_anchors(templates().get_template("report.html").render(context))
+    library = chart_library() if '<div class="chart">' in body else ""
+    frame = templates().get_template("frame.html")
+    return frame.render(context, body=body, contents=contents, library=library, formula=exports.FORMULA.pattern)
+
+
+def _with_anchors(body: str) -> tuple[Markup, dict[str, Markup]]:
+    """The page's sections with an id each, and their titles by id. Users' text is escaped, and so never matches."""
+    contents: dict[str, Markup] = {}
+
+    def with_anchor(section: re.Match) -> str:
+        title = Markup(section["title"])
+        anchor = section["id"] or "-".join(re.findall(r"\w+", title.striptags().lower()))
+        if not anchor or anchor in contents or anchor in ("top", "tooltip"):
+            anchor = f"{anchor}-{len(contents)}"
+        contents[anchor] = title
+        return f'<section id="{anchor}"><h2>{title}</h2>'
+
+    return Markup(SECTION.sub(with_anchor, body)), contents
 
 
 def notebook_html(results: Results) -> str:
@@ -115,15 +143,17 @@ def _shared(results: Results) -> dict[str, Any]:
 
 
 def _grid(results: Results) -> dict[str, Any]:
-    checks = results.checks
+    """What failed comes first, then what is not proven, then the rest in the order in which they are described."""
+    checks = results.checks.assign(wanting=results.wanting)
+    checks = checks.sort_values("status", key=lambda status: -status.map(SEVERITY.index), kind="stable")
     frameworks = [name for name in dict.fromkeys([*results.manifest.frameworks, *checks.framework]) if name]
-    rows = {}
-    for name in dict.fromkeys([*DESCRIPTIONS, *checks.check]):
+    lines = []
+    for name in dict.fromkeys([*checks.check[checks.wanting], *DESCRIPTIONS, *SCRIPT_CHECKS, *checks.check]):
         if len(own := checks[checks.check == name]):
             statuses = own.groupby("framework").status.agg(worst_status)
-            passes_last = own.sort_values("status", key=lambda status: status == "pass", kind="stable")
-            rows[name] = [statuses.get(each) for each in frameworks], list(passes_last.itertuples())
-    return {"frameworks": frameworks, "rows": rows}
+            wanting, others = (list(rows.itertuples()) for rows in (own[own.wanting], own[~own.wanting]))
+            lines.append(Line(name, [statuses.get(each) for each in frameworks], wanting, others))
+    return {"frameworks": frameworks, "lines": lines}
 
 
 def _matrices(results: Results, experiment: str) -> list[dict[str, Any]]:

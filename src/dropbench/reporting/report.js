@@ -1,31 +1,38 @@
-const faint = { gridColor: "currentColor", gridOpacity: 0.12, domainOpacity: 0.3, tickOpacity: 0.3 };
-const ink = { labelColor: "currentColor", titleColor: "currentColor", titleFontWeight: "normal", labelFontSize: 11 };
-const config = {
-  background: "transparent",
-  font: "system-ui, sans-serif",
-  view: { stroke: null },
-  axis: { ...faint, ...ink, domainColor: "currentColor", tickColor: "currentColor" },
-  axisQuantitative: { tickCount: 5 },
-  legend: ink,
-};
+// The page apart from its charts: folds, the filter of the checks, and printing.
 
-async function draw(element) {
-  const source = element.querySelector("script");
-  if (!source) return;
-  const spec = { ...JSON.parse(source.textContent), width: "container", config };
-  source.remove();
-  await vegaEmbed(element, spec, { renderer: "svg", actions: false, mode: "vega-lite" });
-  element.dataset.drawn = "yes";
+if (matchMedia("screen and (max-width: 640px)").matches) {
+  // On a phone, every headline fits on the first screen, and a tap shows the rest.
+  for (const card of document.querySelectorAll(".answers details")) card.open = false;
 }
 
-// One chart at a time, so that the page answers while the rest are drawn. A folded chart has no width yet.
-async function drawShown() {
-  for (const element of document.querySelectorAll(".chart")) {
-    if (element.closest("details:not([open])")) continue;
-    await draw(element);
-    await new Promise((resume) => setTimeout(resume));
+function filterChecks() {
+  const words = document.querySelector("#find-check").value.toLowerCase().split(/\s+/).filter(Boolean);
+  const onlyWanting = document.querySelector("#only-wanting")?.checked;
+  const filtering = onlyWanting || words.length > 0;
+  const rows = [...document.querySelectorAll(".findings tbody tr")];
+  for (const row of rows) {
+    const texts = [row.closest("[data-check]").dataset.check, ...[...row.cells].map((cell) => cell.textContent)];
+    const text = texts.join(" ").toLowerCase();
+    row.hidden = !words.every((word) => text.includes(word)) || (onlyWanting && !row.matches(".wanting"));
   }
+  for (const fold of document.querySelectorAll(".checks details")) {
+    fold.hidden = !fold.querySelector("tbody tr:not([hidden])");
+    fold.open = filtering || Boolean(fold.querySelector(".wanting"));
+  }
+  const shown = rows.filter((row) => !row.hidden).length;
+  document.querySelector("#checks-found").value = filtering ? `${shown} of ${rows.length} checks` : "";
 }
 
-document.addEventListener("toggle", drawShown, true);
-drawShown();
+for (const input of document.querySelectorAll("#find-check, #only-wanting")) {
+  input.addEventListener("input", filterChecks);
+}
+
+// Paper cannot be unfolded, so everything is opened for it but the charts' numbers.
+let openedForPrint = [];
+addEventListener("beforeprint", () => {
+  openedForPrint = [...document.querySelectorAll("details:not([open], .numbers)")];
+  for (const fold of openedForPrint) fold.open = true;
+});
+addEventListener("afterprint", () => {
+  for (const fold of openedForPrint) fold.open = false;
+});

@@ -71,6 +71,11 @@ class Results:
         """The checks that had to hold, and were skipped."""
         return self.checks[(self.checks.status == "skipped") & self.checks.required]
 
+    @property
+    def wanting(self) -> pd.Series:
+        """For each check, whether it stands in the way of the verdict "proven"."""
+        return (self.checks.status == "fail") | self.checks.index.isin(self.unproven.index)
+
     @cached_property
     def checks(self) -> pd.DataFrame:
         """A row for each check, variant and subject. Of the trained networks, the worst stands for all."""
