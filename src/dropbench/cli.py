@@ -182,7 +182,7 @@ def main(arguments: list[str] | None = None) -> int:
     words = sys.argv[1:] if arguments is None else arguments
     split = words.index("--") if "--" in words else 0
     if any(word.lower().endswith(".py") for word in words[:split]):
-        options = vars(parser().parse_args(words[:split])) | {"arguments": words[split + 1 :]}
+        options: dict[str, Any] = vars(parser().parse_args(words[:split])) | {"arguments": words[split + 1 :]}
     else:
         options = vars(parser().parse_args(words))
     signal.signal(signal.SIGTERM, signal.default_int_handler)
