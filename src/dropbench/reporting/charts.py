@@ -8,9 +8,10 @@ import pandas as pd
 from dropbench.network.losses import predictions
 from dropbench.network.reference import Reference
 from dropbench.reporting.curves import POINTS, Curves
-from dropbench.reporting.phrases import METRICS
+from dropbench.reporting.phrases import METRICS, PERCENTAGES
 from dropbench.reporting.vega import INK, Chart, by_framework, chart, label, mark, number, rule
-from dropbench.results.tables import ALL, Results
+from dropbench.results.comparisons import ALL
+from dropbench.results.tables import Results
 
 RATIO_RANGE = (1e-3, 1e6)
 
@@ -21,7 +22,7 @@ class Charts:
         self.experiment, self.data = results.manifest.experiments[experiment], results.manifest.data[experiment]
         self.frameworks = list(results.manifest.frameworks)
         self.colour = by_framework(self.frameworks)
-        self.factor, self.unit = (1, "") if self.data.metric == "r2" else (100, ", %")
+        self.factor, self.unit = (100, ", %") if self.data.metric in PERCENTAGES else (1, "")
         self.metric = METRICS[self.data.metric]
         # A user's rows are never drawn.
         self.has_plane = self.data.features == 2 and bool(self.data.classes) and self.experiment.data.path is None

@@ -6,7 +6,14 @@ from typing import Any, Literal, NamedTuple
 
 import pandas as pd
 
-METRICS = {"accuracy": "accuracy", "balanced_accuracy": "balanced accuracy", "r2": "R²"}
+METRICS = {
+    "accuracy": "accuracy",
+    "balanced_accuracy": "balanced accuracy",
+    "roc_auc": "ROC AUC",
+    "log_loss": "negative log-loss",  # as a score, so that higher is better
+    "r2": "R²",
+}
+PERCENTAGES = ("accuracy", "balanced_accuracy")
 
 
 class Answer(NamedTuple):
@@ -32,11 +39,11 @@ def sentence(text: str) -> str:
 
 
 def score(value: float, metric: str, digits: int = 1) -> str:
-    return "–" if pd.isna(value) else f"{value:.3f}" if metric == "r2" else f"{value:.{digits}%}"
+    return "–" if pd.isna(value) else f"{value:.{digits}%}" if metric in PERCENTAGES else f"{value:.3f}"
 
 
 def points(value: float, metric: str, digits: int = 1) -> str:
-    return f"{value:+.3f}" if metric == "r2" else f"{100 * value:+.{digits}f}"
+    return f"{100 * value:+.{digits}f}" if metric in PERCENTAGES else f"{value:+.3f}"
 
 
 def seconds(value: float) -> str:
