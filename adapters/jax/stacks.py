@@ -1,0 +1,54 @@
+"""The network that stacks train. Its products have the one form for which XLA writes fast code of its own."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.lax import optimization_barrier
+
+from dropbench.network import Activation, Dense, Dropout, Layer
+
+from .network import Network, Tensors
+from .operations import Call, Tensor
+
+
+@jax.custom_vjp
+def product(weight: Tensor, columns: Tensor) -> Tensor:
+    return weight @ columns
+
+
+def _product_backward(operands: tuple[Tensor, Tensor], delta: Tensor) -> tuple[Tensor, Tensor]:
+    """The barriers keep XLA from folding the transposes into the products, which would send them to a library."""
+    weight, columns = operands
+    return delta @ optimization_barrier(columns.T), optimization_barrier(optimization_barrier(delta.T) @ weight).T
+
+
+product.defvjp(lambda weight, columns: (weight @ columns, (weight, columns)), _product_backward)
+
+
+def dense(layer: Dense, call: Call, columns: Tensor) -> Tensor:
+    weight = call.own["weight"]
+    columns = product(weight, columns) if min(weight.shape) > 1 else weight @ columns
+    return columns + call.own["bias"][:, None] if layer.bias else columns
+
+
+class StackedNetwork(Network):
+    """Values have a column for each row of the batch, so that the usual batch sizes fill whole vectors."""
+
+    block = 10  # so many models stay in the cache, and one program serves stacks of any size
+    tile = 32
+    inputs_axis = 1
+
+    def outputs(self, weights: Tensors, x: Tensor, keys: Tensor | None = None) -> tuple[list[Tensor], Tensors]:
+        outputs, after = super().outputs(weights, x.T, keys)
+        return [columns.T for columns in outputs], after
+
+    def apply(self, layer: Layer, call: Call, columns: Tensor) -> Tensor:
+        if isinstance(layer, Dense):
+            return dense(layer, call, columns)
+        if isinstance(layer, Activation) or (isinstance(layer, Dropout) and layer.shared_along is None):
+            return super().apply(layer, call, columns)
+        return super().apply(layer, call, columns.T).T
+
+    def for_a_block(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return jax.vmap(function)
