@@ -62,18 +62,19 @@ class JaxAdapter(Adapter):
         return {name: self._turned(name, joined[name]) for name in self.model.shapes}
 
     def step(self, batch: Batch) -> Trace:
-        traces = []
+        traces, rows = [], batch.share.shape[-1]
+        program = self.programs.train if rows <= self.model.batch_size + 1 else self.programs.train_once
         for place, arguments, _ in self._calls(Batch(*(array[None] for array in batch))):
-            self.states[place], trace = jax.block_until_ready(self.programs.step(self.states[place], *arguments, 0))
-            outputs = [np.asarray(output)[:, : batch.share.shape[-1]] for output in trace.outputs]
+            self.states[place], trace = jax.block_until_ready(program(self.states[place], *arguments, 1))
+            outputs = [self.network.as_rows(np.asarray(output))[:, :rows] for output in trace.outputs]
             traces.append(trace._replace(outputs=outputs))
         outputs, loss, gradients = self._joined(traces)
         return Trace(outputs, loss, {name: self._turned(name, gradient) for name, gradient in gradients.items()})
 
     def train(self, batches: Batch) -> None:
         for place, arguments, steps in self._calls(batches):
-            state = self.states[place] = self.programs.train(self.states[place], *arguments, steps)
-            next(iter(state.weights.values())).block_until_ready()  # the next call fills the same buffers
+            self.states[place], trace = self.programs.train(self.states[place], *arguments, steps)
+            trace.loss.block_until_ready()  # the next call fills the same buffers
 
     def forward(self, x: Array) -> list[Array]:
         return self._infer(self.programs.forward, x, sum(self.model.widths))
@@ -125,6 +126,7 @@ class JaxAdapter(Adapter):
                 for buffer, start in zip(tiles, starts, strict=False):
                     _copy_into(buffer, x[block, start : start + tile])
                 outputs = (np.asarray(each)[: len(starts)] for each in program(state.weights, tiles, len(starts)))
+                outputs = map(self.network.as_rows, outputs)
                 pieces.append([each.swapaxes(0, 1).reshape(size, -1, *each.shape[3:]) for each in outputs])
             found.append([np.concatenate(parts, axis=1)[:, :rows] for parts in zip(*pieces, strict=True)])
         return self._joined(found)

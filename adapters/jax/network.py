@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import optax
 
 from dropbench.adapter import Batch, Trace
-from dropbench.network import Layer, Model, is_matrix, is_trained, named, of_layer
+from dropbench.network import Layer, Model, Optimizer, is_matrix, is_trained, named, of_layer
 
 from .operations import OPERATIONS, Call, Tensor
 
@@ -23,6 +23,15 @@ Tensors = dict[str, Tensor]
 class State(NamedTuple):
     weights: Tensors
     optimizer: Any
+
+
+@jax.custom_jvp
+def settled(x: Tensor) -> Tensor:
+    """Computed once. XLA would compute it again inside the next layer, and round it otherwise than the trace shows."""
+    return jax.lax.optimization_barrier(x)
+
+
+settled.defjvps(lambda tangent, *_: tangent)
 
 
 @dataclass(frozen=True)
@@ -38,9 +47,13 @@ class Network:
         outputs, after = [], {}
         for index, layer in enumerate(self.model.layers):
             call = Call(of_layer(weights, index), None if keys is None else jax.random.wrap_key_data(keys[index]))
-            outputs.append(x := self.apply(layer, call, x))
+            outputs.append(x := settled(self.apply(layer, call, x)))
             after |= named(index, call.own)
         return outputs, after
+
+    def as_rows(self, output: Tensor) -> Tensor:
+        """One of `outputs` in the spec's layout."""
+        return output
 
     def apply(self, layer: Layer, call: Call, x: Tensor) -> Tensor:
         return OPERATIONS[layer.kind](layer, call, x)
@@ -68,7 +81,7 @@ class Network:
 
         def loss_of(trained: Tensors) -> tuple[Tensor, Any]:
             outputs, weights = self.outputs(state.weights | trained, batch.x, keys)
-            return (self.losses(outputs[-1], batch.y) * batch.share).sum(), (outputs, weights)
+            return (self.losses(self.as_rows(outputs[-1]), batch.y) * batch.share).sum(), (outputs, weights)
 
         trained = trained_of(state.weights)
         (loss, (outputs, weights)), gradients = jax.value_and_grad(loss_of, has_aux=True)(trained)
@@ -78,7 +91,7 @@ class Network:
 
     def optimizer(self, earlier: Tensor) -> optax.GradientTransformation:
         """From gradients to the changes that are subtracted."""
-        spec, rate = self.model.optimizer, self.rate(earlier)
+        spec, rate = self.model.optimizer, self.rate(self.model.optimizer, earlier)
         match spec.kind:
             case "sgd":
                 parts = [optax.scale(rate), *([optax.trace(spec.momentum, spec.nesterov)] if spec.momentum else [])]
@@ -96,8 +109,8 @@ class Network:
     def first_optimizer_state(self, weights: Tensors) -> Any:
         return self.optimizer(0).init(trained_of(weights))
 
-    def rate(self, earlier: Tensor) -> Tensor:
-        spec, steps = self.model.optimizer, self.model.schedule_steps
+    def rate(self, spec: Optimizer, earlier: Tensor) -> Tensor:
+        steps = self.model.schedule_steps
         if spec.schedule is None:
             return spec.learning_rate
         if spec.schedule.kind == "cosine":

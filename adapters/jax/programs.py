@@ -13,31 +13,33 @@ from dropbench.adapter import Batch, Trace
 from .network import Network, State, Tensors
 from .operations import Tensor
 
-FOR_SPEED = {"xla_cpu_copy_insertion_use_region_analysis": True}  # finds that weights can be updated in place
-FOR_FEW_CALLS = {"xla_backend_optimization_level": 0}
+KEEP_BARRIERS = {"xla_disable_hlo_passes": "cse_barrier_expander"}
+FOR_SPEED = KEEP_BARRIERS | {
+    "xla_cpu_copy_insertion_use_region_analysis": True
+}  # finds that weights can be updated in place
+FOR_FEW_CALLS = KEEP_BARRIERS | {"xla_backend_optimization_level": 0}
 
 
 class Programs:
     def __init__(self, network: Network) -> None:
         self.network = network
-        self.step = jax.jit(self._step, compiler_options=FOR_FEW_CALLS)
         self.train = jax.jit(self._train, donate_argnums=0, compiler_options=FOR_SPEED)
+        self.train_once = jax.jit(self._train, compiler_options=FOR_FEW_CALLS)
         self.forward = jax.jit(partial(self._infer, first=0), compiler_options=FOR_FEW_CALLS)
         self.predict = jax.jit(partial(self._infer, first=-1))
         self.first_optimizer_state = jax.jit(network.for_a_block(network.first_optimizer_state))
-        self._traced_once = jax.jit(self._block_step, inline=True)
 
-    def _block_step(self, state: State, batch: Batch, keys: Tensor, earlier: Tensor) -> tuple[State, Trace]:
-        return self.network.for_a_block(partial(self.network.step, earlier=earlier))(state, batch, keys)
+    def _train(self, state: State, batches: Batch, keys: Tensor, earlier: Tensor, steps: Tensor) -> tuple[State, Trace]:
+        """It keeps the last step's trace, so that the steps that are checked are the very code that trains."""
 
-    def _step(self, state: State, batches: Batch, keys: Tensor, earlier: Tensor, index: Tensor) -> tuple[State, Trace]:
-        return self._traced_once(state, Batch(*(array[index] for array in batches)), keys[index], earlier + index)
+        @jax.jit
+        def step(index: Tensor, state: State) -> tuple[State, Trace]:
+            of_a_block = self.network.for_a_block(partial(self.network.step, earlier=earlier + index))
+            return of_a_block(state, Batch(*(array[index] for array in batches)), keys[index])
 
-    def _train(self, state: State, batches: Batch, keys: Tensor, earlier: Tensor, steps: Tensor) -> State:
-        def take_step(index: Tensor, state: State) -> State:
-            return self._step(state, batches, keys, earlier, index)[0]
-
-        return jax.lax.fori_loop(0, steps, take_step, state)
+        first = jnp.int32(0)
+        empty = jax.tree.map(jnp.empty_like, jax.eval_shape(step, first, state)[1])
+        return jax.lax.fori_loop(first, steps, lambda index, last: step(index, last[0]), (state, empty))
 
     def _infer(self, weights: Tensors, tiles: Tensor, used: Tensor, first: int) -> list[Tensor]:
         """The outputs of the layers from `first` on, for the tiles of rows that are used."""

@@ -40,8 +40,10 @@ class StackedNetwork(Network):
     inputs_axis = 1
 
     def outputs(self, weights: Tensors, x: Tensor, keys: Tensor | None = None) -> tuple[list[Tensor], Tensors]:
-        outputs, after = super().outputs(weights, x.T, keys)
-        return [columns.T for columns in outputs], after
+        return super().outputs(weights, x.T, keys)
+
+    def as_rows(self, output: Tensor) -> Tensor:
+        return output.swapaxes(-1, -2)
 
     def apply(self, layer: Layer, call: Call, columns: Tensor) -> Tensor:
         if isinstance(layer, Dense):

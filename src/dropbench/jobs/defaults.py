@@ -99,6 +99,8 @@ def _other_layers(framework: Any) -> Rows:
 
 
 def _batches(framework: Any) -> Rows:
+    if not hasattr(framework, "batches"):  # JAX has no loader of its own
+        return
     rows = np.concatenate(framework.batches(np.arange(30, dtype=np.float32)[:, None], 16)).ravel()
     yield "Shuffling", "off" if (np.diff(rows[:16]) == 1).all() else "on"
     yield "A short last batch", _which(len(rows), {"kept": 30, "padded": 32, "dropped": 16})
