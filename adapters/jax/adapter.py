@@ -125,8 +125,10 @@ class JaxAdapter(Adapter):
                 starts = range(first, min(rows, first + room * tile), tile)
                 for buffer, start in zip(tiles, starts, strict=False):
                     _copy_into(buffer, x[block, start : start + tile])
-                outputs = (np.asarray(each)[: len(starts)] for each in program(state.weights, tiles, len(starts)))
-                outputs = map(self.network.as_rows, outputs)
+                used = len(starts)
+                outputs = [
+                    self.network.as_rows(np.asarray(each)[:used]) for each in program(state.weights, tiles, used)
+                ]
                 pieces.append([each.swapaxes(0, 1).reshape(size, -1, *each.shape[3:]) for each in outputs])
             found.append([np.concatenate(parts, axis=1)[:, :rows] for parts in zip(*pieces, strict=True)])
         return self._joined(found)

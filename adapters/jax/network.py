@@ -44,7 +44,8 @@ class Network:
 
     def outputs(self, weights: Tensors, x: Tensor, keys: Tensor | None = None) -> tuple[list[Tensor], Tensors]:
         """Each layer's output, and the weights with their new statistics. It trains if it has a key for each layer."""
-        outputs, after = [], {}
+        outputs: list[Tensor] = []
+        after: Tensors = {}
         for index, layer in enumerate(self.model.layers):
             call = Call(of_layer(weights, index), None if keys is None else jax.random.wrap_key_data(keys[index]))
             outputs.append(x := settled(self.apply(layer, call, x)))
