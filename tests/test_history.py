@@ -60,7 +60,7 @@ def test_only_what_bench_check_would_flag_is_marked(tmp_path):
     [
         ([2, 1], [(False, "fell from 2 s to 1 s (-50%)")]),
         ([1, float("nan"), 1], []),  # skipped
-        ([1, None, None, 2], [(True, "not be measured"), (True, "rose from 1 s to 2 s"), (False, "again, at 2 s")]),
+        ([1, None, None, 2], [(True, "failed in 1 case"), (True, "rose from 1 s to 2 s"), (False, "measured again")]),
     ],
 )
 def test_gains_skips_and_failures_are_told_apart(values, expected, tmp_path):

@@ -11,11 +11,12 @@ import pandas as pd
 
 from dropbench.reporting import vega
 from dropbench.reporting.history import NAMED, only_docs_differ, read_history
-from dropbench.reporting.phrases import counted, seconds
+from dropbench.reporting.phrases import counted, listed, seconds
 from dropbench.results.regressions import PARITY_FLOOR, is_worse
 
 COMMITS = 40  # the latest, as more would crowd the charts
 NOISY_UNITS = ("seconds", "bytes")
+GAIN_DOUBT = 1.2  # nothing ever measures a gain again, so it must be this much clearer than a loss
 PARITY = "track_parity_error"
 
 
@@ -49,7 +50,8 @@ class History:
         """Those that changed something, newest first, with a sentence for each benchmark and framework."""
         groups: dict[str, dict[tuple, list]] = {}
         for old, new, worse in self.changes:
-            key = not worse, new.benchmark, new.framework, math.isnan(old.value + new.value)
+            # One failure voids many figures, which then share a sentence.
+            key = not worse, "" if math.isnan(old.value + new.value) else new.benchmark, new.framework
             groups.setdefault(new.commit, {}).setdefault(key, []).append((old, new))
         found = []
         for row in self.table.drop_duplicates("commit").itertuples():
@@ -77,7 +79,7 @@ class History:
                         f"Any error under {PARITY_FLOOR:g} of its limit is rounding, and is stored as that figure. "
                         "A case is drawn only if it ever rose above it."
                     )
-                    if (own.value <= PARITY_FLOOR).all():
+                    if not (own.value > PARITY_FLOOR).any():
                         continue
                 failed = ", ".join(dict.fromkeys(own.commit[own.value.isna()]))
                 charts[f"{case} (failed at {failed})" if failed else case] = _chart(own, lines)
@@ -98,7 +100,8 @@ class History:
                     yield old, new, False
                     old = last_value or old
                 worse = is_worse(new.benchmark, old.value, new.value)
-                better = not math.isnan(old.value) and is_worse(new.benchmark, new.value, old.value)
+                doubt = GAIN_DOUBT if new.unit in NOISY_UNITS else 1
+                better = not math.isnan(old.value) and is_worse(new.benchmark, doubt * new.value, old.value)
                 # bench-check measures a time again before it believes it. With the same code, it would not hold.
                 if (worse or better) and not (new.unit in NOISY_UNITS and same_code(old.commit, new.commit)):
                     yield old, new, worse
@@ -115,17 +118,19 @@ class History:
             low, high = sorted(each.value for each in pair)
             return high / low if low else math.inf
 
+        old, new = pairs[0]
+        if math.isnan(old.value + new.value):
+            figures = listed(self._title(each.benchmark).lower() for _, each in pairs)
+            cases = counted(len({each.case for _, each in pairs}), "case")
+            if math.isnan(new.value):
+                return f"A check or a benchmark of {new.framework} failed in {cases}, which leaves no {figures}."
+            return f"The {figures} of {new.framework} could be measured again, in {cases}."
         old, new = max(pairs, key=size)
         what = f"{self._title(new.benchmark)} of {new.framework}" + (f" on {new.case}" if new.case else "")
-        if math.isnan(new.value):
-            change = "could not be measured, because a check or the benchmark failed"
-        elif math.isnan(old.value):
-            change = f"could be measured again, at {_amount(new)}"
-        else:
-            change = f"{'rose' if new.value > old.value else 'fell'} from {_amount(old)} to {_amount(new)}"
-            change += f" ({new.value / old.value - 1:+.0%})" if new.unit in NOISY_UNITS and old.value else ""
-        others = f" The same goes for {counted(len(pairs) - 1, 'other case')}." if len(pairs) > 1 else ""
-        return f"{what} {change}.{others}"
+        verb = "rose" if new.value > old.value else "fell"
+        share = f" ({new.value / old.value - 1:+.0%})" if new.unit in NOISY_UNITS and old.value else ""
+        others = f" It also {verb} in {counted(len(pairs) - 1, 'other case')}." if len(pairs) > 1 else ""
+        return f"{what} {verb} from {_amount(old)} to {_amount(new)}{share}.{others}"
 
 
 def _amount(row: Any) -> str:
@@ -149,7 +154,7 @@ def _chart(rows: pd.DataFrame, lines: dict[str, vega.Chart]) -> vega.Chart:
     x = vega.label("commit", axis={"labelAngle": -45, "labelOverlap": True})
     x["scale"] = {"domain": list(dict.fromkeys(rows.commit))}
     layers = [vega.mark("line", {"point": True}, **lines)]
-    if rows.worse.any():
+    if (rows.worse & rows.value.notna()).any():
         ring = vega.mark("point", {"size": 220, "strokeWidth": 2}, color=lines["color"])
         layers.append(ring | {"name": "rings", "transform": [{"filter": {"field": "worse", "equal": True}}]})
     y = vega.number("value", unit, zero=True)
