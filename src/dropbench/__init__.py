@@ -9,6 +9,7 @@ __version__ = "0.2.0"
 _PUBLIC = {
     "api": ("run", "verify", "compare", "assert_parity", "report", "frameworks", "defaults"),
     "sweeps.command": ("sweep",),
+    "sweeps.predicting": ("predict",),
     "porting.commands": ("port",),
     "watching": ("watch",),
     "grid": ("time",),

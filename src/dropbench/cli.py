@@ -74,8 +74,12 @@ def parser() -> argparse.ArgumentParser:
     add("--width", metavar="N,N", help="units in each hidden layer")
     add("--vary", metavar="FIELD=A,B", action="append", help="any field of the spec, such as optimizer.l2=0,0.01")
     add("--task", choices=("classification", "regression"), help="default: told from the target")
+    metrics = ("accuracy", "balanced_accuracy", "roc_auc", "log_loss", "r2")
+    add("--metric", choices=metrics, help="default: accuracy, roc_auc for uneven classes, r2 for a regression")
     add("--test", metavar="FILE", help="a separate test table, in place of folds")
     add("--group", metavar="COLUMN", help="keep rows with the same value in one fold")
+    add("--time", metavar="COLUMN", help="test on later rows than are trained on (default: a column of dates)")
+    add("--categorical", metavar="COLUMN", action="append", help="this column's numbers are codes, not quantities")
     add("--ignore", metavar="COLUMN", action="append", help="leave this column out")
     add("--keep", metavar="COLUMN", action="append", help="use this column, though it looks like an identifier")
     add("--header", action=argparse.BooleanOptionalAction, help="whether the first row names the columns")
@@ -94,6 +98,15 @@ def parser() -> argparse.ArgumentParser:
     add("--batch", metavar="N,N", help="rows in a batch (default: 16,256)")
     add("--loops", metavar="L,L", help="of plain, compiled and tuned (default: all)")
     _add_study(time, trains=False)
+
+    predict = command("predict", "predict new rows with the model that a sweep kept")
+    add = predict.add_argument
+    add("positional", metavar="PATH", nargs=2, help="the sweep's folder, then a table or a folder of images")
+    add("--out", metavar="FILE.csv", help="default: print the table")
+    add("--samples", metavar="N", type=int, help="add the uncertainty from N passes with dropout on")
+    add("--header", action=argparse.BooleanOptionalAction, help="whether the first row names the columns")
+    add("--decimal", choices=(".", ","), metavar="MARK", help="a point or a comma (default: told from the table)")
+    add("--sheet", metavar="NAME", help="of a workbook with several")
 
     port = command("port", "move a trained model to another framework, and prove the move")
     port.add_argument("positional", metavar="MODEL", nargs=1, help="*-symbol.json, .keras, .h5 or file.py:name")
@@ -152,6 +165,11 @@ def _make_room(junit: Path) -> None:
 
 def _dispatch(command: str, positional: Any = (), junit: str | None = None, **options: Any) -> bool:
     """Whether all holds."""
+    if command == "predict":
+        from dropbench.sweeps.predicting import predict_for_terminal
+
+        predict_for_terminal(*positional, **options)
+        return True
     from dropbench.execution.folders import new_folders_in
     from dropbench.reporting.terminal import print_results, print_table
 

@@ -58,11 +58,14 @@ class DataEntry(Frozen):
     classes: tuple[str, ...]
     rows: int
     features: int
+    columns: dict[str, str] = Field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, data: Dataset) -> Self:
-        facts = {name: getattr(data, name) for name in ("fingerprint", "task", "metric", "classes", "notes")}
+        names = ("fingerprint", "task", "metric", "classes", "columns", "notes", "warnings")
+        facts = {name: getattr(data, name) for name in names}
         return cls(rows=len(data.x), features=data.x.shape[1], **facts)
 
 
@@ -220,8 +223,8 @@ def _refuse_foreign(folder: Path, manifest: Manifest, names: Iterable[str]) -> N
 
 
 def _difference(earlier: Manifest, now: Manifest, lost: list[JobEntry]) -> str | None:
-    """What this run would lose. Measurements do not count."""
-    job = next((job for job in lost if job.kind not in MEASUREMENTS), None)
+    """What this run would lose. Measurements do not count, nor does a model that will be refitted."""
+    job = next((job for job in lost if job.kind not in (*MEASUREMENTS, "refit")), None)
     if job is None:
         for name, old in earlier.experiments.items():
             if old.repeats > now.experiments.get(name, old).repeats:

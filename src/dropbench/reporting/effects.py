@@ -6,7 +6,8 @@ from typing import Any
 import pandas as pd
 
 from dropbench.reporting.phrases import METRICS, Answer, counted, listed, points, score
-from dropbench.results.tables import ALL, Results
+from dropbench.results.comparisons import ALL
+from dropbench.results.tables import Results
 from dropbench.study import statistics
 
 QUESTION = "Does dropout help?"
@@ -73,7 +74,7 @@ def _choice(results: Results, effects: pd.DataFrame) -> Answer:
     else:
         headline = f"No {noun} is {'distinguishably better than' if hurting else 'distinguishable from'} no dropout."
         details.insert(0, f"The nearest is {prefix}{best.variant}, at {_effect(best, metric)}.")
-    if scores := results.paired(name, variants):
+    if scores := results.comparisons.paired(name, variants):
         chosen, trivial = statistics.score_after_choosing(scores), results.models.baseline_score.mean()
         guess = "predicting the mean" if metric == "r2" else "guessing the most common class"
         details.append(

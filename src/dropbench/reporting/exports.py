@@ -9,7 +9,7 @@ from dropbench.reporting import answers, phrases
 from dropbench.results.tables import Results
 
 OPTIONAL_TABLES = ("curves", "confusion", "classes", "effects", "equivalence", "timings")
-FORMULA = re.compile(r"(?![+-]?[\d.]+$)\s*[=+\-@\t\r]")  # what a spreadsheet would run; a signed number is safe
+FORMULA = re.compile(r"(?![+-]?[\d.]+$|[+-]+$)\s*[=+\-@\t\r]")  # what a spreadsheet would run; a signed number is safe
 
 
 def csv_text(table: pd.DataFrame) -> str:

@@ -14,13 +14,13 @@ from dropbench.execution.store import MEASUREMENTS, JobEntry
 from dropbench.jobs.evaluation import CURVE_COLUMNS
 from dropbench.judge.findings import Check, Status
 from dropbench.network import Array, Weights
+from dropbench.results.comparisons import Comparisons
 from dropbench.results.reading import KEYS, Key, Stored
 from dropbench.results.scoring import Scored, kappa, score_models
 from dropbench.results.timings import timing_table
 from dropbench.study import statistics
 from dropbench.study.statistics import Scores
 
-ALL = "all"  # the framework of an effect that is pooled over frameworks
 Verdict = Literal["proven", "not proven", "failed"]
 UNFINISHED = "it has not finished; run the same command with the same --out to go on"
 SEVERITY = ("pass", "convention", "skipped", "fail")
@@ -153,17 +153,7 @@ class Results:
     @cached_property
     def effects(self) -> pd.DataFrame:
         """Each variant's score minus its control's: for each framework, and for `all` that passed their checks."""
-        rows = []
-        for name, experiment in self.manifest.experiments.items():
-            controls, frameworks = experiment.controls(), self.manifest.frameworks
-            for variant, control in controls.items():
-                for framework in (ALL, *frameworks):
-                    if pair := self.paired(name, [variant, control], framework):
-                        family = len(controls) * (1 if framework == ALL else len(frameworks))
-                        found = statistics.effect(pair[0] - pair[1], family)
-                        verdict = "helps" if found.low > 0 else "hurts" if found.high < 0 else "not distinguishable"
-                        rows.append((name, variant, framework, control, verdict, *found))
-        return pd.DataFrame(rows, columns=[*KEYS, "control", "verdict", "effect", "low", "high", "covers"])
+        return self.comparisons.effects
 
     @cached_property
     def equivalence(self) -> pd.DataFrame:
@@ -228,16 +218,9 @@ class Results:
     def matrices(self) -> dict[Key, Array]:
         return self._scored.matrices
 
-    def paired(self, experiment: str, variants: list[str], framework: str = ALL) -> list[Scores]:
-        """These variants' scores in one framework, or averaged over all that have them and passed their checks."""
-        by_framework = []
-        for name in self.manifest.frameworks:
-            keys = [(experiment, variant, name) for variant in variants]
-            wanted = name == framework or (framework == ALL and "fail" not in map(self.parity.get, keys))
-            if wanted and all(key in self.scores for key in keys):
-                by_framework.append([self.scores[key] for key in keys])
-        by_variant = zip(*by_framework, strict=True)
-        return [Scores(np.mean([each.rows for each in own], axis=0), own[0].folds) for own in by_variant]
+    @cached_property
+    def comparisons(self) -> Comparisons:
+        return Comparisons(self.manifest, self._scored, self.parity)
 
     @cached_property
     def _scored(self) -> Scored:

@@ -12,6 +12,7 @@ from dropbench.errors import UsageError
 from dropbench.frozen import Frozen, explain
 from dropbench.network import Activation, ActivationKind, BatchNorm, Dense, Dropout, Layer, Optimizer, Rate, Task
 from dropbench.privacy import located
+from dropbench.study.data import Metric
 
 DEFAULT_EXPERIMENTS = ("sonar", "circles", "mnist")
 QUICK_DIVISOR = 20
@@ -24,8 +25,10 @@ class Data(Frozen):
     test: str | None = None  # a second table with the test rows
     target: str | None = None
     group: str | None = None
+    time: str | None = None  # the column that orders the rows; by default one of dates
     ignore: tuple[str, ...] = ()
     keep: tuple[str, ...] = ()  # columns that look like identifiers, and are not
+    categorical: tuple[str, ...] = ()  # columns of numbers that are codes
     header: bool | None = None
     decimal: Literal[".", ","] | None = None
     sheet: str | None = None
@@ -44,6 +47,8 @@ class Split(Frozen):
     folds: int | None = Field(default=None, ge=2, le=1000)
     train_rows: PositiveInt | None = None  # by default, the data set's own training part
     test_rows: PositiveInt | None = None  # by default, all the rest
+    by_time: bool = False  # each fold is tested on a later period than it trains on
+    validation: float = Field(default=0, ge=0, le=0.5)  # the share of the training rows that says when to stop
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
@@ -86,6 +91,10 @@ class Network(Frozen):
     @property
     def has_batch_norm(self) -> bool:
         return any(isinstance(layer, BatchNorm) for layer in self.build(outputs=1))
+
+    @property
+    def has_dropout(self) -> bool:
+        return any(isinstance(layer, Dropout) and layer.rate > 0 for layer in self.build(outputs=1))
 
     def build(self, outputs: int) -> tuple[Layer, ...]:
         if self.layers is not None:
@@ -130,6 +139,7 @@ class Experiment(Recipe):
     split: Split = Field(default_factory=Split)
     variants: dict[str, Variant] = Field(default_factory=lambda: {"baseline": Variant()}, min_length=1)
     repeats: int = Field(default=1, ge=1, le=100_000)
+    metric: Metric | None = None  # by default accuracy, balanced accuracy for uneven classes, or R²
     margin: float = Field(default=0.02, gt=0, lt=1)  # frameworks whose scores differ by less are equivalent
 
     @model_validator(mode="after")
