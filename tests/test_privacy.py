@@ -91,6 +91,7 @@ def test_an_error_and_a_command_name_no_path_or_host(small, tmp_path):
         ("cannot open '/home/ann/work/a.csv': no", "cannot open 'a.csv': no"),
         ("--frameworks old=torch@/opt/env/bin/python,/Users/ann/a.py:A", "--frameworks old=torch@python,a.py:A"),
         ("../../home/ann/a.csv and file:///tmp/x/b.csv", "a.csv and b.csv"),
+        ("no /lustre9/ann/a.py, but /layer1/layer1.0/Conv", "no a.py, but /layer1/layer1.0/Conv"),
         ("in /home/ann/photos/ there", "in photos/ there"),
         (r"read C:\Users\Ann Lee\a.csv", "read a.csv"),
         ("lost tcp://node7.corp:8786.", "lost tcp://…."),

@@ -12,12 +12,14 @@ from pydantic import BaseModel
 
 from dropbench.errors import UsageError
 
-# A path from another machine is known by its first folder. ONNX's names for layers, such as /conv1/Conv, are no paths.
+# A path from another machine is known by its first folder or its file. ONNX's /conv1/Conv has neither.
 USUAL_ROOTS = {"home", "Users", "Volumes", "content", "data", "mnt", "opt", "private", "scratch", "tmp", "usr", "var"}
 PATH_START = re.compile(r"(?:file://|(?<![\w/.~)\]<-])(?:\.\./)*(?:\.\.)?)(?P<path>/(?P<root>[^\s/'\"]+)/)")
 FOLDERS = re.compile(r"(?:[^\s/'\",]*/)*")
 WINDOWS_FOLDERS = re.compile(r"\b[A-Za-z]:\\+(?:[^\\\n'\":]+\\+)*")
 ADDRESS = re.compile(r"\b(tcp|tls|ucx|wss?)://[\w.:\[\]-]*\w")
+FILE = re.compile(r"[^\s'\",]*\.[a-z][a-z0-9]{0,10}(?![\w/])")
+EXACT = ("classes", "layers", "parts", "outputs")  # a user's labels and the names in a network, which must stay apart
 LONGEST_PATH = 1024
 PSEUDONYM = re.compile(r"machine-[0-9a-f]{6}")
 ELSEWHERE = re.compile(r"elsewhere-[0-9a-f]{12}")
@@ -25,7 +27,7 @@ ELSEWHERE = re.compile(r"elsewhere-[0-9a-f]{12}")
 
 def scrubbed(value: Any, key: str = "") -> Any:
     """JSON-like data, with each absolute path cut to its last part, and a pseudonym for each host."""
-    if key == "classes":  # a user's labels, which must stay apart
+    if key in EXACT and not isinstance(value, str):
         return value
     if isinstance(value, BaseModel):
         return scrubbed(value.model_dump())
@@ -62,7 +64,7 @@ def _without_paths(text: str) -> str:
         text = re.sub(rf"(?<![\w/.]){re.escape(home)}/?(?![\w/.-])(?! \S*/)", "~", text)
     kept, at = [], 0
     while found := PATH_START.search(text, at):
-        if found["root"] in USUAL_ROOTS or os.path.isdir(found["path"]):
+        if found["root"] in USUAL_ROOTS or os.path.isdir(found["path"]) or FILE.match(text, found.end()):
             kept.append(text[at : found.start()])
             at = _last_part(text, found.start("path"))
         else:
