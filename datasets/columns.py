@@ -1,32 +1,26 @@
-"""What a column's cells mean: numbers as people write them, categories, dates, identifiers and gaps."""
+"""What a column's cells mean: numbers as people write them, categories, dates and gaps."""
 
 import re
+import warnings
+from collections.abc import Collection
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from dropbench.errors import UsageError
 
 MISSING = ("", "?", "na", "n/a", "nan", "null", "#n/a", "<na>")
-MISSING_NUMBER = (*MISSING, "none", "-", "--", "–", "—", ".", "missing", "n.a.", "#div/0!", "#value!")
-IDENTIFIER = re.compile(
-    r"(?i:^(unnamed.*|index|idx|row|row.?n(o|r|um|umber)|#|no\.?|nr\.?)$|(^|[\W_])(id|uuid)$)|[a-z]I[dD]$"
-)
-_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
-DATE = re.compile(
-    rf"(?i)(?:[a-z]+,? )?(?:\d{{1,4}}[-/.]\d{{1,2}}[-/.]\d{{1,4}}"
-    rf"|\d{{1,2}}(?:st|nd|rd|th|\.)?[- ]{_MONTH}[- ,]+\d{{2,4}}"
-    rf"|{_MONTH} \d{{1,2}}(?:st|nd|rd|th)?,? \d{{4}})(?:[T ,]+\d.*)?"
-)
-
-
-def _number_pattern(decimal: str) -> str:
-    mark, thousands = re.escape(decimal), re.escape("," if decimal == "." else ".")
-    whole = rf"(?:[1-9]\d{{0,2}}(?:{thousands}\d{{2,3}})*{thousands}\d{{3}}|\d+)"
-    return rf"(?i)[+-]?(?:(?:{whole}(?:{mark}\d*)?|{mark}\d+)(?:e[+-]?\d+)?|inf|infinity)"
-
-
-NUMBER = {decimal: _number_pattern(decimal) for decimal in ".,"}
+MISSING_NUMBER = (*MISSING, "none", "-", "--", "–", "—", ".", "missing", "unknown", "n.a.", "#div/0!", "#value!")
+CURRENCY = r"[A-Z]{0,2}\p{Sc}|^(?:USD|EUR|GBP|CHF|JPY|INR|CAD|AUD|Rs\.?|Rp|kr\.?)[\p{Zs}]"
+UNIT = r"^.*\d\p{Zs}?([\p{L}°][\p{L}°/²³]*\.?)$"
+DATED = r"(?:19|20)\d\d|\d+\W+\w+\W+\d\d"  # without a year, '10-19' would pass for a date
+NUMBER = {
+    decimal: rf"[+-]?(?:(?:(?:[1-9]\d{{0,2}}(?:[{thousands}]\d{{2,3}})*[{thousands}]\d{{3}}|\d+)"
+    rf"(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][+-]?\d+)?|(?i:inf|infinity))"
+    for decimal, thousands in (".,", ",.")
+}
 PLAIN_NUMBER = r"-?\d+(?:\.\d+)?(?:[eE][+-]?\d+)?"
 
 
@@ -38,19 +32,23 @@ def as_text(column: pd.Series) -> pd.Series:
     return column.astype("string[pyarrow]").fillna("").str.strip()
 
 
-def is_missing(cells: pd.Series, spellings: tuple[str, ...] = MISSING_NUMBER) -> pd.Series:
+def is_missing(cells: pd.Series, spellings: Collection[str] = MISSING_NUMBER) -> pd.Series:
     return as_text(cells).str.lower().isin(spellings)
 
 
+def _replaced(cells: pd.Series, pattern: str, replacement: str = "") -> pd.Series:
+    """Arrow's patterns know Unicode's classes of characters, and Python's do not."""
+    return pd.Series(pc.replace_substring_regex(pa.array(cells), pattern, replacement), cells.index, "string[pyarrow]")
+
+
 def _bare(cells: pd.Series) -> pd.Series:
-    """Without currency signs, per cent signs and spaces, and with a plain minus in front."""
-    cells = as_text(cells).str.replace("[$€£¥%'’ \u00a0\u202f]", "", regex=True).str.replace("−", "-")
-    return cells.str.replace(r"^\((.+)\)$", r"-\1", regex=True).str.replace(r"^(.+)-$", r"-\1", regex=True)
+    """Without currencies, per cent signs and spaces, and with a plain minus in front."""
+    cells = _replaced(as_text(cells), CURRENCY + r"|[%'’\p{Zs}]").str.replace("−", "-")
+    return _replaced(cells, r"^\((.+)\)$|^(.+)-$", r"-\1\2")
 
 
 def looks_numeric(cells: pd.Series) -> pd.Series:
-    bare = _bare(cells)
-    return (bare.str.fullmatch(NUMBER["."]) | bare.str.fullmatch(NUMBER[","])).astype(bool)
+    return _bare(cells).str.fullmatch(f"(?:{NUMBER['.']})|(?:{NUMBER[',']})").astype(bool)
 
 
 def decimal_marks(cells: pd.Series) -> set[str]:
@@ -60,11 +58,29 @@ def decimal_marks(cells: pd.Series) -> set[str]:
     return {mark for mark, only in ((".", point & ~comma), (",", comma & ~point)) if only.any()}
 
 
-def numbers(name: str, column: pd.Series, decimal: str | None) -> pd.Series | None:
-    """The column as floats with NaN for gaps, or None if it holds something else. `decimal` is the table's mark."""
+def unit_of(column: pd.Series) -> str:
+    """What follows most of the column's numbers, in the singular."""
+    if not is_text(column):
+        return ""
+    cells = as_text(column.iloc[:: 1 + len(column) // 1000])
+    cells = cells[~is_missing(cells)]
+    units = _replaced(cells, UNIT + "|^.*$", r"\1").str.lower().str.replace(r"(..)s?\.?$", r"\1", regex=True)
+    shares = units.value_counts(normalize=True)
+    return shares.index[0] if len(shares) and shares.iloc[0] > 0.9 else ""
+
+
+def without_unit(cells: pd.Series, unit: str) -> pd.Series:
+    return _replaced(cells, rf"(?i)\p{{Zs}}?{unit}s?\.?$") if unit else cells
+
+
+def numbers(name: str, column: pd.Series, decimal: str | None, unit: str = "", sure: bool = False) -> pd.Series | None:
+    """The column as floats with NaN for gaps. If it holds something else: None, or an error if we are `sure` of it.
+
+    `decimal` is the table's mark.
+    """
     if pd.api.types.is_numeric_dtype(column.dtype):
         return _finite(name, column.astype(float))
-    if not is_text(column):
+    if not is_text(column) and not sure:
         return None
     cells = as_text(column)
     if not (plain := cells.str.fullmatch(PLAIN_NUMBER)).all():
@@ -72,12 +88,11 @@ def numbers(name: str, column: pd.Series, decimal: str | None) -> pd.Series | No
         cells, plain = cells[present], plain[present]
     if decimal == "." and plain.all():  # the usual case, and quick
         return _finite(name, _floats(cells).reindex(column.index))
-    numeric = looks_numeric(cells)
-    if not numeric.all():
-        if numeric.mean() >= 0.95 or (numeric.mean() > 0.5 and cells[numeric].nunique() > 10):
-            raise UsageError(
-                f"{_cell(name, cells[~numeric])} among numbers; mend it, empty the cell, or --ignore the column"
-            )
+    cells = without_unit(cells, unit)
+    if not (numeric := looks_numeric(cells)).all():
+        if sure or _is_slip(cells[numeric], cells[~numeric]):
+            fix = "mend it or empty the cell" if sure else "mend it, empty the cell, or --ignore the column"
+            raise UsageError(f"{_cell(name, cells[~numeric])} among numbers; {fix}")
         return None
     bare, marks = _bare(cells), decimal_marks(cells)
     if len(marks) > 1:
@@ -92,6 +107,14 @@ def numbers(name: str, column: pd.Series, decimal: str | None) -> pd.Series | No
     return _finite(name, values.where(~cells.str.contains("%"), values / 100).reindex(column.index))
 
 
+def _is_slip(numeric: pd.Series, others: pd.Series) -> bool:
+    """Whether the `others` are mistakes among quantities, and not codes among codes."""
+    if numeric.str.fullmatch(r"\d+").all() and others.str.contains(r"[A-Za-z].*\d|\d{4}.*[A-Za-z]").any():
+        return False
+    share = len(numeric) / (len(numeric) + len(others))
+    return share >= 0.95 or (share > 0.5 and numeric.nunique() > 10)
+
+
 def _floats(cells: pd.Series) -> pd.Series:
     return pd.Series(cells.astype("float64[pyarrow]").to_numpy(float), cells.index)
 
@@ -101,39 +124,51 @@ def _cell(name: str, cells: pd.Series) -> str:
 
 
 def _finite(name: str, values: pd.Series) -> pd.Series:
-    if (huge := values.abs() > 1e30).any():
+    if (huge := np.abs(values.to_numpy()) > 1e30).any():
         raise UsageError(
             f"{_cell(name, values[huge])}, which is infinite or too large to train on; mend it or empty the cell"
         )
     return values
 
 
-def categories(column: pd.Series) -> tuple[np.ndarray, list[str]]:
-    """Each cell's category number (-1 for a gap) and the categories' names. Case and spacing make no difference."""
-    places, spellings = pd.factorize(as_text(column))
-    keys = pd.Series(spellings).str.normalize("NFKC").str.replace(r"\s+", " ", regex=True)
-    alphabet = keys.str.len().max() == 1 and keys.str.lower().duplicated().sum() > 5  # where a and A are two labels
-    keys = keys if alphabet else keys.str.casefold()
-    codes, _ = pd.factorize(keys.mask(is_missing(keys, MISSING)), sort=True)
-    names = pd.Series(spellings)[codes >= 0].groupby(codes[codes >= 0]).first()
-    return codes[places], names.tolist()
+def category_keys(spellings: pd.Series, cased: bool) -> pd.Series:
+    """Spacing, and how a whole number is written, make no difference. Nor does case, unless `cased`."""
+    keys = spellings.str.normalize("NFKC").str.replace(r"\s+", " ", regex=True)
+    keys = keys.str.replace(r"^0*(\d+?)(?:[.,]0{1,2})?$", r"\1", regex=True)
+    return keys if cased else keys.str.casefold()
 
 
-def is_date(column: pd.Series) -> bool:
-    if column.dtype.kind in "mM":
-        return True
+def categories(column: pd.Series, na_is_a_value: bool = False) -> tuple[np.ndarray, list[str], bool]:
+    """Each cell's category number (-1 for a gap), the categories' keys, and whether case tells them apart."""
+    places, distinct = pd.factorize(as_text(column))
+    spellings = pd.Series(distinct)
+    cased = bool(spellings.str.len().max() == 1 and spellings.str.lower().duplicated().sum() > 5)  # an alphabet
+    gaps = is_missing(spellings, MISSING)
+    # 'NA' is a value among other abbreviations, and where gaps are left blank.
+    others = spellings[~gaps]
+    abbreviated = others.str.fullmatch("[A-Z]{2,5}").all() and not others.isin(["YES", "TRUE"]).any()
+    if na_is_a_value or abbreviated or (spellings == "").any() or isinstance(column.dtype, pd.CategoricalDtype):
+        gaps &= spellings != "NA"
+    codes, keys = pd.factorize(category_keys(spellings, cased).mask(gaps & (spellings != "Na")), sort=True)
+    return codes[places], keys.tolist(), cased
+
+
+def dates(column: pd.Series) -> pd.Series | None:
+    """The column as moments with NaT for gaps, or None if it holds something else."""
+    if column.dtype.kind == "M":
+        return column
+    if pd.api.types.is_numeric_dtype(column.dtype):
+        return None
     # In plain Python, as pandas' cost for each call adds up over thousands of columns.
-    cells = (str(cell).strip() for cell in column.iloc[:1000].dropna().tolist())
-    dates = [bool(DATE.fullmatch(cell)) for cell in cells if cell.lower() not in MISSING_NUMBER]
-    return sum(dates) > 0.9 * len(dates)
+    cells = [str(cell).strip() for cell in column.iloc[:: 1 + len(column) // 200].dropna().tolist()]
+    cells = [cell for cell in cells if cell.lower() not in MISSING_NUMBER]
+    dated = [cell for cell in cells if re.search(DATED, cell) and not re.fullmatch(PLAIN_NUMBER, cell)]
+    if len(dated) <= 0.9 * len(cells) or _moments(pd.Series(dated)).dt.year.between(1700, 2200).mean() <= 0.9:
+        return None
+    return _moments(as_text(column))
 
 
-def counts_rows(values: pd.Series, first: bool, named: bool) -> bool:
-    """Whether these numbers only tell rows apart."""
-    if values.isna().any() or (values % 1).any() or len(values) < 10:
-        return False
-    distinct = values.nunique()
-    if values.max() - values.min() + 1 == distinct == len(values) or (values.diff() == 1).mean() > 0.9:
-        return True
-    rising = distinct == len(values) and values.is_monotonic_increasing
-    return first and (rising or (not named and distinct > 0.9 * len(values) and values.min() >= 10_000))
+def _moments(cells: pd.Series) -> pd.Series:
+    day_first = bool(cells.str.match(r"(?:1[3-9]|[23]\d)[-/]|\d\d?\.").any())
+    with warnings.catch_warnings(action="ignore"):  # about time zones' names
+        return pd.to_datetime(cells, format="mixed", dayfirst=day_first, errors="coerce", utc=True)

@@ -1,16 +1,17 @@
 """From a file to a DataFrame of named columns. Cells of text files stay text here; `columns` interprets them."""
 
-import io
+import re
 import zipfile
 from pathlib import Path
 
+import arff
 import numpy as np
 import pandas as pd
-import pyarrow.parquet
 from bs4 import UnicodeDammit
 
 from dropbench.errors import UsageError, brief
 from dropbench.study.data import MAX_ROWS, MAX_VALUES
+from dropbench.study.encoding import Encoding
 from dropbench.study.experiment import Data
 
 from . import layout
@@ -18,18 +19,15 @@ from . import layout
 MAX_BYTES = 2_000_000_000  # of a file, once unpacked
 
 
-def read_table(path: Path, data: Data, notes: list[str]) -> pd.DataFrame:
-    """`attrs` may say whether the columns were `named`, and give the `separator` and the `train_rows`."""
+def read_table(path: Path, data: Data, notes: list[str], known: Encoding | None = None) -> pd.DataFrame:
+    """`attrs` may say that the columns were not `named` or are `typed`, and give the `separator` and `train_rows`.
+
+    `known` is how an earlier table with the same columns was read.
+    """
     if not path.is_file():
         raise UsageError(f"there is no file {path}")
-    readers = {
-        ".xlsx": _workbook,
-        ".xlsm": _workbook,
-        ".arff": _arff,
-        ".npz": _npz,
-        ".parquet": _parquet,
-        ".pq": _parquet,
-    }
+    grids = {".xlsx": _workbook, ".xlsm": _workbook}
+    typed = {".arff": _arff, ".npz": _npz, ".parquet": _parquet, ".pq": _parquet}
     try:
         size = path.stat().st_size
         if zipfile.is_zipfile(path):
@@ -39,7 +37,10 @@ def read_table(path: Path, data: Data, notes: list[str]) -> pd.DataFrame:
             raise UsageError(f"it holds {size / 1e9:.1f} GB, and the limit is {MAX_BYTES / 1e9:g} GB; use a sample")
         if not size:
             raise UsageError("it is empty")
-        table = readers.get(path.suffix.lower(), _text)(path, data, notes)
+        if (suffix := path.suffix.lower()) in typed:
+            table = typed[suffix](path)
+        else:
+            table = layout.under_header(grids.get(suffix, _text)(path, data, notes), data.header, notes, known)
         check_size(*table.shape)
     except UsageError as error:
         raise UsageError(f"{path.name}: {error}") from None
@@ -47,6 +48,8 @@ def read_table(path: Path, data: Data, notes: list[str]) -> pd.DataFrame:
         raise UsageError(f"{path.name} cannot be read as {path.suffix or 'text'}: {brief(error)}") from None
     if table.empty:
         raise UsageError(f"{path.name} has no rows of data")
+    if table.columns.has_duplicates:
+        raise UsageError(f"two columns are called {table.columns[table.columns.duplicated()][0]!r}; rename one")
     return table
 
 
@@ -68,41 +71,47 @@ def _decoded(path: Path) -> str:
 
 
 def _text(path: Path, data: Data, notes: list[str]) -> pd.DataFrame:
-    text = _decoded(path).rstrip("\x1a")
-    separator, width = layout.separator_and_width(text)
-    grid = layout.text_grid(text, separator, width, notes)
+    grid = layout.text_grid(_decoded(path).rstrip("\x1a"), notes)
     check_size(*grid.shape)
-    table = layout.under_header(grid.to_pandas(), data.header, notes)
-    table.attrs["separator"] = separator
-    return table
+    return grid
 
 
 def _workbook(path: Path, data: Data, notes: list[str]) -> pd.DataFrame:
     sheets = pd.read_excel(path, sheet_name=None, header=None, dtype=str, keep_default_na=False, engine="openpyxl")
-    tables = {name: sheet for name, sheet in sheets.items() if min(sheet.shape) > 1}
+    tables = {name: sheet for name, sheet in sheets.items() if len(sheet) > 1}
+    tables = {name: sheet for name, sheet in tables.items() if sheet.shape[1] > 1} or tables
     if not tables:
         raise UsageError("it has no sheet with a table")
     if data.sheet not in tables and (data.sheet or len(tables) > 1):
         raise UsageError(f"choose a sheet with --sheet, from {', '.join(tables)}")
     grid = tables[data.sheet or next(iter(tables))].fillna("#N/A")  # a cell with an error
-    return layout.under_header(layout.under_titles(grid, notes), data.header, notes)
+    return layout.under_titles(grid, notes)
 
 
-def _parquet(path: Path, _: Data, __: list[str]) -> pd.DataFrame:
+def _parquet(path: Path) -> pd.DataFrame:
+    import pyarrow.parquet
+
     file = pyarrow.parquet.ParquetFile(path)
     check_size(file.metadata.num_rows, file.metadata.num_columns)
-    return file.read().to_pandas().reset_index(drop=True).rename(columns=str)
+    table = with_dates_as_a_column(file.read().to_pandas()).rename(columns=str)
+    table.attrs = {"typed": True}
+    return table
 
 
-def _arff(path: Path, _: Data, __: list[str]) -> pd.DataFrame:
-    from scipy.io import arff
-
-    table = pd.DataFrame(arff.loadarff(io.StringIO(_decoded(path).strip(), newline=None))[0])
-    nominal = table.select_dtypes(object)
-    return table.assign(**{name: nominal[name].str.decode("utf-8").astype("category") for name in nominal})
+def with_dates_as_a_column(table: pd.DataFrame) -> pd.DataFrame:
+    dated = isinstance(table.index, pd.DatetimeIndex | pd.PeriodIndex) and table.index.name not in table
+    return table.reset_index(drop=not dated)
 
 
-def _npz(path: Path, _: Data, __: list[str]) -> pd.DataFrame:
+def _arff(path: Path) -> pd.DataFrame:
+    # The library knows no dates, so they reach us as text.
+    dates = r"""(?im)^(\s*@attribute\s+(?:'[^']*'|"[^"]*"|\S+)\s+)date\b.*"""
+    found = arff.loads(re.sub(dates, r"\1string", "\n".join(line.strip() for line in _decoded(path).splitlines())))
+    table = pd.DataFrame(found["data"], columns=[name for name, _ in found["attributes"]])
+    return table.astype({name: "category" for name, kind in found["attributes"] if isinstance(kind, list)})
+
+
+def _npz(path: Path) -> pd.DataFrame:
     with np.load(path, allow_pickle=False) as archive:
         arrays = {name.lower(): archive[name] for name in archive.files}
     parts = ("_train", "_test") if {"x_train", "y_train", "x_test", "y_test"} <= set(arrays) else ("",)
@@ -118,5 +127,5 @@ def _npz(path: Path, _: Data, __: list[str]) -> pd.DataFrame:
             raise UsageError(f"y needs one label or value for each of x's {len(x)} rows, and has the shape {y.shape}")
     x, y = (np.concatenate(each) for each in zip(*pairs, strict=True))
     table = pd.DataFrame(x.reshape(len(x), -1)).add_prefix("x").join(pd.Series(y.ravel(), name="y"))
-    table.attrs["train_rows"] = len(pairs[0][0]) if len(pairs) == 2 else None
+    table.attrs = {"typed": True, "train_rows": len(pairs[0][0]) if len(pairs) == 2 else None}
     return table

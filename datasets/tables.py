@@ -1,6 +1,6 @@
 """From a user's table to features and a target, with a note of all that was understood or left out."""
 
-from collections import defaultdict
+import re
 from pathlib import Path
 
 import numpy as np
@@ -8,62 +8,250 @@ import pandas as pd
 
 from dropbench.errors import UsageError
 from dropbench.network import Array
-from dropbench.study.data import MAX_CLASSES, Dataset
+from dropbench.study.data import Dataset
+from dropbench.study.encoding import Encoding
 from dropbench.study.experiment import Data
 
-from . import columns
+from . import columns, features, pitfalls
 from .files import check_size, read_table
+from .targets import FEW_ROWS, Target, read_target
 
-MAX_CATEGORIES = 200
-FEW_VALUES = 20  # whole numbers with no more distinct values are classes
+WILD_TARGET = 10  # times the range of the other values
+FEW_DATES = 12  # fewer do not order the rows
+STAMP = re.compile(r"(?i)(^|[\W_])(date|datetime|timestamp)$")
+PERIOD = re.compile(r"(?i)^(t|time|step|period|year|quarter|month|week|day|hour)$")
 
 
 def load(data: Data) -> Dataset:
-    notes: list[str] = []
-    table = read_table(Path(str(data.path)), data, notes)
-    named, train_rows = table.attrs.get("named", True), table.attrs.get("train_rows")
-    if table.columns.has_duplicates:
-        raise UsageError(f"two columns are called {table.columns[table.columns.duplicated()][0]!r}; rename one")
-    decimal = _decimal(table, data)
-    if data.test:
-        train_rows, table = len(table), pd.concat([table, _test_table(table, data, notes)], ignore_index=True)
-    target = _column(table, data.target, "target") if data.target else table.columns[-1]
-    group = _column(table, data.group, "group") if data.group else None
-    left_out = {_column(table, name, "ignore"): "as asked" for name in data.ignore}
-    if group:
-        left_out[group] = "the group"
-    if target in left_out:
-        raise UsageError(f"{target!r} is the target, so it cannot also be ignored or be the group")
+    return Table(data).dataset()
 
-    y, classes = _target(target, table[target], data, decimal)
-    usable = y >= 0 if classes else ~np.isnan(y)
-    if not usable.all():
-        notes.append(f"Rows left out, as they have no target: {np.count_nonzero(~usable):,}.")
-    kept = {_column(table, name, "keep") for name in data.keep}
-    table = table[usable]
-    x = _features(table.drop(columns=target), decimal, named, kept, left_out, notes)
-    y, train_rows = y[usable], train_rows and int(usable[:train_rows].sum())
-    groups = _groups(group, table[group], train_rows) if group else None
-    if train_rows and classes and (unseen := set(y[train_rows:]) - set(y[:train_rows])):
-        raise UsageError(
-            f"the class {classes[unseen.pop()]!r} is in the test rows alone; mend its label, or remove those rows"
+
+class Table:
+    """Reads in steps, each of which may leave out rows or columns. Notes name rows by number, and quote no cell."""
+
+    def __init__(self, data: Data) -> None:
+        self.data, self.notes, self.warnings = data, list[str](), list[str]()
+        self.table = read_table(Path(str(data.path)), data, self.notes)
+        self.facts, self.decimal = dict(self.table.attrs), decimal_mark(self.table, data)
+        if self.table.shape[1] < 2:
+            raise UsageError(
+                "the table has one column; it needs features and a target, between commas, semicolons or tabs"
+            )
+        self.train_rows: int | None = self.facts.get("train_rows")
+        self.table.attrs = {}  # pandas copies them at every step
+        if data.test:
+            self.train_rows, self.table = len(self.table), pd.concat([self.table, self._test()], ignore_index=True)
+        self.target = self._named(data.target, "target") if data.target else self.table.columns[-1]
+        self.group = self._named(data.group, "group") if data.group else None
+        self.time = self._named(data.time, "time") if data.time else None
+        self.wishes = features.Wishes(
+            self.decimal,
+            self.facts.get("named", True),
+            keep={self._named(name, "keep") for name in data.keep},
+            categorical={self._named(name, "categorical") for name in data.categorical},
         )
-    copies, distinct = pd.factorize(pd.util.hash_pandas_object(pd.DataFrame(x), index=False))
-    # Where most rows repeat, they are a few discrete cases and not copies.
-    if groups is None and not train_rows and len(x) / 2 < len(distinct) < len(x):
-        groups = copies
-        notes.append(f"Rows that repeat another's features, and so stay in its fold: {len(x) - len(distinct):,}.")
-    notes[:0] = [f"{len(y):,} rows and {x.shape[1]:,} features.", f"The target is {target!r}: {_task(y, classes)}."]
-    return Dataset(
-        x=x, y=y, classes=classes, standardize=True, train_rows=train_rows, groups=groups, notes=tuple(notes)
-    )
+        self.read = {self._named(name, "ignore"): features.Read("left out as asked") for name in data.ignore}
+        if self.target in (*self.read, self.group, self.time):
+            raise UsageError(f"{self.target!r} is the target, so it cannot also be ignored, or be the group or time")
+
+    def dataset(self) -> Dataset:
+        target = self._target()
+        times = self._read_columns()
+        used = {name: read for name in self.table if (read := self.read[name]).feature}
+        kinds = [read.feature for read in used.values() if read.feature]
+        if not used:
+            reasons = "; ".join(f"{name}: {read.how}" for name, read in list(self.read.items())[:10])
+            raise UsageError(f"no column is left to learn from ({reasons})")
+        check_size(len(self.table), sum(kind.width for kind in kinds))
+        x = np.hstack([features.encoded(kind, used[kind.name].values) for kind in kinds])
+        copies = pitfalls.copies(x, target.y)
+        self._look_for_pitfalls(used, target, copies)
+        rows = self._rows_apart_from_the_test(copies)
+        x, y = x[rows], target.y[rows]
+        self._describe(x, y, target)
+        return Dataset(
+            x=x,
+            y=y,
+            classes=target.classes,
+            standardize=True,
+            train_rows=self.train_rows,
+            groups=self._groups(self.group, rows) if self.group else None,
+            copies=None if copies is None else copies[rows],
+            times=None if times is None else times[rows],
+            time_column=self.time,
+            encoding=Encoding(
+                labels=target.labels,
+                features=tuple(kinds),
+                header=tuple(self.table),
+                named=self.wishes.named,
+                target=self.target,
+                separator=self.facts.get("separator"),
+                decimal=self.decimal,
+            ),
+            columns={name: self.read[name].how for name in self.table},
+            notes=tuple(self.notes),
+            warnings=tuple(self.warnings),
+        )
+
+    def _named(self, name: str, option: str) -> str:
+        names = list(self.table)
+        spellings = (name.strip().casefold(), f"column {name}")
+        found = [name] if name in names else [each for each in names if each.casefold() in spellings]
+        if not found:
+            found = [each for place, each in enumerate(names, start=1) if str(place) == name]
+        if len(found) != 1:
+            raise UsageError(f"--{option}: there is no column {name!r}; choose from {some(names, 40)}")
+        return found[0]
+
+    def _test(self) -> pd.DataFrame:
+        test, names = read_table(Path(str(self.data.test)), self.data, []), self.table.columns
+        if not test.attrs.get("named", True) and test.shape[1] == len(names):
+            test = test.set_axis(names, axis=1)
+        test = spelled_as(test, list(names))
+        if odd := sorted(set(names) ^ set(test.columns)):
+            raise UsageError(f"--test: the column {odd[0]!r} is in only one of the two files; give both the same ones")
+        self.notes.append(f"The test rows are the {len(test):,} of {Path(str(self.data.test)).name}.")
+        return test[names]
+
+    def _target(self) -> Target:
+        """The target of the rows that have a usable one. The others leave the table."""
+        name, column = self.target, self.table[self.target]
+        task = "classification" if name in self.wishes.categorical else self.data.task
+        target = read_target(name, column, task, self.decimal, name in self.wishes.keep, "typed" in self.facts)
+        self.read[name], usable = features.Read("the target"), target.known
+        if not usable.all():
+            has_na = target.classes and (columns.as_text(column[~usable]) == "NA").any()
+            hint = f" If NA is a class, give --keep {name}." if has_na else ""
+            self.notes.append(f"Rows left out, as they have no target: {np.count_nonzero(~usable):,}.{hint}")
+        if not target.classes:
+            wild = pitfalls.is_wild(target.y, *pitfalls.usual_range(target.y, WILD_TARGET))
+            if wild.any():
+                where = data_rows(column.index[wild])
+                self.warnings.append(f"The target {name!r} is far from all its other values in {where}: left out.")
+                usable &= ~wild
+        self.table = self.table[usable]
+        self.train_rows = self.train_rows and int(usable[: self.train_rows].sum())
+        return target._replace(y=target.y[usable])
+
+    def _read_columns(self) -> Array | None:
+        """Fills in `read`, and gives the rows' times if they have any."""
+        clocks: dict[str, pd.Series] = {}
+        if self.group:
+            self.read[self.group] = features.Read("the group")
+        for place, (name, column) in enumerate(self.table.items()):
+            if name in self.read and name != self.time:
+                continue
+            moments = None if name in self.wishes.categorical else columns.dates(column)
+            if moments is not None:
+                clocks[name], self.read[name] = moments, features.Read("left out as dates")
+                continue
+            self.read.setdefault(name, features.read_column(name, column, place == 0, self.wishes))
+            if name == self.time or STAMP.search(name) or PERIOD.search(name):
+                values = columns.numbers(name, column, self.decimal, sure=True) if name == self.time else None
+                values = pd.to_numeric(column, errors="coerce") if values is None else values
+                if name == self.time or STAMP.search(name) or _in_order(values):
+                    clocks[name] = values
+        if not self.time and not self.group and not self.train_rows:
+            full = [name for name, each in clocks.items() if each.nunique() >= FEW_DATES and each.notna().mean() > 0.9]
+            self.time = max(full, key=lambda name: _in_order(clocks[name]), default=None)
+        if not self.time:
+            return None
+        self.read[self.time] = self.read[self.time]._replace(how=f"{self.read[self.time].how}, and the rows' time")
+        return pd.factorize(clocks[self.time], sort=True)[0]  # a row without a time comes first, and is never tested
+
+    def _look_for_pitfalls(self, used: dict[str, features.Read], target: Target, copies: Array | None) -> None:
+        distinct = np.arange(len(target.y)) if copies is None else np.unique(copies, return_index=True)[1]
+        sample = distinct[pitfalls.leak_sample(len(distinct))]
+        leaks = [
+            name for name in used if pitfalls.gives_away(used[name].values, target.y, bool(target.classes), sample)
+        ]
+        if leaks:
+            self.warnings.append(
+                f"The target is given away by the column {some(list(map(repr, leaks)))} alone. "
+                "If that is not known when you predict, --ignore it."
+            )
+        wild = [
+            f"column {name!r}, {data_rows(self.table.index[rows])}"
+            for name, read in used.items()
+            if read.feature and len(rows := features.odd_rows(read.feature, read.values))
+        ]
+        if wild:
+            self.warnings.append(f"Far from all other values, and so moved to the nearest: {some(wild, 5, '; ')}.")
+
+    def _rows_apart_from_the_test(self, copies: Array | None) -> Array | slice:
+        if copies is None:
+            return slice(None)
+        if not self.train_rows:
+            repeated = len(copies) - len(np.unique(copies))
+            self.notes.append(
+                f"Rows that repeat another's features, and are never trained on to test it: {repeated:,}."
+            )
+            return slice(None)
+        shared = np.flatnonzero(np.isin(copies[: self.train_rows], copies[self.train_rows :]))
+        if len(shared) == self.train_rows:
+            raise UsageError("every training row is among the test rows too; give other test rows, or leave out --test")
+        if len(shared):
+            self.warnings.append(f"Training rows left out, as they are among the test rows too: {len(shared):,}.")
+        self.train_rows -= len(shared)
+        return np.delete(np.arange(len(copies)), shared)
+
+    def _groups(self, name: str, rows: Array | slice) -> Array:
+        column = self.table[name].iloc[rows]
+        groups = columns.categories(column, na_is_a_value=True)[0]
+        if (groups < 0).any():
+            raise UsageError(f"--group: column {name!r} is empty in {data_rows(column.index[groups < 0])}; fill it in")
+        if self.train_rows and set(groups[: self.train_rows]) & set(groups[self.train_rows :]):
+            raise UsageError(
+                f"--group: some values of {name!r} are in both the training and the test rows; move them to one"
+            )
+        return groups
+
+    def _describe(self, x: Array, y: Array, target: Target) -> None:
+        task = "regression"
+        if target.classes:
+            sizes = dict(zip(target.classes, np.bincount(y, minlength=len(target.classes)), strict=True))
+            task = f"classification into {len(sizes)} classes: {some([f'{c} ({n:,})' for c, n in sizes.items()])}"
+            if rare := [repr(name) for name, size in sizes.items() if size < FEW_ROWS]:
+                self.warnings.append(f"There are too few rows to learn or judge the class {some(rare)}.")
+            if self.train_rows and (unseen := set(y[self.train_rows :]) - set(y[: self.train_rows])):
+                name = target.classes[unseen.pop()]
+                raise UsageError(f"the class {name!r} is in the test rows alone; mend its label, or remove those rows")
+        hint = " (see --task)" if target.could_be_either else ""
+        self.notes[:0] = [
+            f"{len(y):,} rows and {x.shape[1]:,} features.",
+            f"The target is {self.target!r}: {task}{hint}.",
+        ]
+        if gaps := np.count_nonzero(np.isnan(x)):
+            self.notes.append(f"Missing numbers, each filled with its training fold's mean: {gaps:,}.")
 
 
-def _task(y: Array, classes: tuple[str, ...]) -> str:
-    if not classes:
-        return "regression"
-    sizes = [f"{name} ({size:,})" for name, size in zip(classes, np.bincount(y), strict=False)]
-    return f"classification into {len(classes)} classes: {_some(sizes)}"
+def _in_order(values: pd.Series) -> bool:
+    return values.is_monotonic_increasing or values.is_monotonic_decreasing
+
+
+def decimal_mark(table: pd.DataFrame, data: Data, otherwise: str | None = None) -> str | None:
+    """The table's decimal mark, or None if nothing tells."""
+    cells = [column.iloc[:500] for _, column in table.items() if columns.is_text(column)]
+    marks = columns.decimal_marks(pd.concat(cells)) if cells else set()
+    usual = "." if table.attrs.get("separator", ",") in ", " else None
+    return data.decimal or (marks.pop() if len(marks) == 1 else otherwise or usual)
+
+
+def spelled_as(table: pd.DataFrame, names: list[str]) -> pd.DataFrame:
+    """With `names` for the columns whose names differ from them only in case or spacing."""
+    missing = set(names) - set(table.columns)
+    spellings, known = {name.strip().casefold(): name for name in missing}, set(names)
+    return table.rename(columns=lambda name: name if name in known else spellings.get(name.strip().casefold(), name))
+
+
+def data_rows(places: pd.Index | Array) -> str:
+    more = f" and {len(places) - 1:,} more" if len(places) > 1 else ""
+    return f"data row {places[0] + 1}{more}"
+
+
+def some(names: list[str], most: int = 10, separator: str = ", ") -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return separator.join(names[:most]) + more
 
 
 def read_inputs(path: Path, width: int) -> Array:
@@ -82,127 +270,9 @@ def read_inputs(path: Path, width: int) -> Array:
     table = read_table(path, data, [])
     if table.shape[1] not in (width, width + 1):
         raise UsageError(f"{path} has {table.shape[1]} columns; the model takes {width}, which a target may follow")
-    decimal, found = _decimal(table, data), []
+    decimal, found = decimal_mark(table, data), []
     for name, column in list(table.items())[:width]:
         if (values := columns.numbers(name, column, decimal)) is None:
             raise UsageError(f"{path}: column {name!r} is not numeric; give the inputs as the model gets them")
         found.append(values)
     return np.column_stack(found)
-
-
-def _column(table: pd.DataFrame, name: str, option: str) -> str:
-    spellings = (name.strip().casefold(), f"column {name}")
-    found = [name] if name in table else [each for each in table.columns if each.casefold() in spellings]
-    if not found and name.isdigit() and 0 < int(name) <= table.shape[1]:
-        found = [table.columns[int(name) - 1]]
-    if len(found) != 1:
-        choices = ", ".join(table.columns[:40]) + ", ..." * (table.shape[1] > 40)
-        raise UsageError(f"--{option}: there is no column {name!r}; choose from {choices}")
-    return found[0]
-
-
-def _decimal(table: pd.DataFrame, data: Data) -> str | None:
-    """The table's decimal mark, or None if nothing tells."""
-    cells = [column.iloc[:500] for _, column in table.items() if columns.is_text(column)]
-    marks = columns.decimal_marks(pd.concat(cells)) if cells else set()
-    usual = "." if table.attrs.get("separator", ",") in ", " else None
-    return data.decimal or (marks.pop() if len(marks) == 1 else usual)
-
-
-def _test_table(train: pd.DataFrame, data: Data, notes: list[str]) -> pd.DataFrame:
-    test = read_table(Path(str(data.test)), data, [])
-    if not test.attrs.get("named", True) and test.shape[1] == train.shape[1]:
-        test = test.set_axis(train.columns, axis=1)
-    spellings = {name.casefold(): name for name in train.columns}
-    test = test.rename(columns=lambda name: name if name in train else spellings.get(name.casefold(), name))
-    if odd := sorted(set(train.columns) ^ set(test.columns)):
-        raise UsageError(f"--test: the column {odd[0]!r} is in only one of the two files; give both the same columns")
-    notes.append(f"The test rows are the {len(test):,} of {Path(str(data.test)).name}.")
-    return test[train.columns]
-
-
-def _target(name: str, column: pd.Series, data: Data, decimal: str | None) -> tuple[Array, tuple[str, ...]]:
-    values = None if pd.api.types.is_bool_dtype(column.dtype) else columns.numbers(name, column, decimal)
-    if values is None:
-        if data.task == "regression":
-            raise UsageError(f"the target {name!r} is not numeric, so it cannot be a regression; see --target")
-        y, classes = columns.categories(column)
-    else:
-        y, distinct = pd.factorize(values, sort=True)
-        classes = [f"{value:.12g}" for value in distinct[: MAX_CLASSES + 1]]
-        if len(classes) > 1 and (data.task == "regression" or (data.task is None and not _are_labels(values))):
-            return values.to_numpy(), ()
-    if len(classes) < 2:
-        has = f"the one value {classes[0]!r}" if classes else "no values"
-        raise UsageError(f"the target {name!r} has {has}, and needs at least two; see --target")
-    if len(classes) > MAX_CLASSES or len(classes) > max(2, len(y) / 2):
-        raise UsageError(
-            f"the target {name!r} has too many classes for its rows, or over {MAX_CLASSES}; see --target and --task"
-        )
-    return y.astype(np.int64), tuple(classes)
-
-
-def _are_labels(values: pd.Series) -> bool:
-    sizes = values.value_counts()
-    if len(sizes) == 2 or (sizes.index % 1).any():
-        return len(sizes) == 2
-    numbered = sizes.index.min() in (0, 1) and np.ptp(sizes.index) + 1 == len(sizes) <= 100 and sizes.min() >= 5
-    return bool(len(sizes) <= FEW_VALUES or numbered)
-
-
-def _groups(name: str, column: pd.Series, train_rows: int | None) -> Array:
-    groups, _ = columns.categories(column)
-    if (groups < 0).any():
-        raise UsageError(f"--group: column {name!r} is empty in data row {column.index[groups < 0][0] + 1}; fill it in")
-    if train_rows and set(groups[:train_rows]) & set(groups[train_rows:]):
-        raise UsageError(
-            f"--group: some values of {name!r} are in both the training and the test rows; move them to one"
-        )
-    return groups
-
-
-def _features(
-    table: pd.DataFrame, decimal: str | None, named: bool, kept: set[str], left_out: dict[str, str], notes: list[str]
-) -> Array:
-    """Numbers as they are, and categories one-hot. Scaling and filling gaps wait for each training fold."""
-    from sklearn.preprocessing import OneHotEncoder
-
-    parts, encoded, gaps = [], [], 0
-    for place, (name, column) in enumerate(table.items()):
-        if name in left_out:
-            continue
-        if not pd.api.types.is_numeric_dtype(column.dtype) and columns.is_date(column):
-            left_out[name] = "dates"
-            continue
-        labelled = bool(columns.IDENTIFIER.search(name)) and name not in kept
-        values = None if labelled else columns.numbers(name, column, decimal)
-        codes = columns.categories(column)[0] if values is None else np.empty(0)
-        distinct = len(np.unique(codes)) if values is None else min(2, values.nunique())
-        if distinct < 2:
-            left_out[name] = "one value throughout"
-        elif values is not None and name not in kept and columns.counts_rows(values, place == 0, named):
-            left_out[name] = "row numbers or identifiers; see --keep"
-        elif values is not None:
-            gaps += int(values.isna().sum())
-            far = abs(values.mean()) > 1e4 * values.std()  # float32 would lose the differences
-            parts.append((values - values.min() * far).to_numpy(np.float32)[:, None])
-        elif name not in kept and distinct > min(MAX_CATEGORIES, len(column) / 2):
-            left_out[name] = "identifiers or free text; see --keep"
-        else:
-            check_size(len(table), distinct + sum(part.shape[1] for part in parts))
-            encoder = OneHotEncoder(drop="if_binary", sparse_output=False, dtype=np.float32)
-            parts.append(encoder.fit_transform(np.reshape(codes, (-1, 1))))
-            encoded.append(name)
-    by_reason = defaultdict(list)
-    for name, reason in left_out.items():
-        by_reason[reason].append(name)
-    omitted = [f"Left out ({reason}): {_some(names)}." for reason, names in by_reason.items()]
-    if not parts:
-        raise UsageError(" ".join(["no column is left to learn from.", *omitted]))
-    notes += omitted + [f"Categories, one-hot: {_some(encoded)}."] * bool(encoded)
-    notes += [f"Missing numbers, each filled with its training fold's mean: {gaps:,}."] * bool(gaps)
-    return np.hstack(parts)
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:10]) + f" and {len(names) - 10} more" * (len(names) > 10)

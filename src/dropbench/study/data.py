@@ -24,6 +24,10 @@ class Dataset(Frozen):
     standardize: bool = False  # centre and scale features, and a regression target, on each training fold
     train_rows: int | None = None  # where the data's own test part begins
     groups: Array | None = None  # rows with the same number stay in one fold
+    copies: Array | None = None  # no row is trained on while one with the same number is tested
+    times: Array | None = None  # each row's place among the distinct times
+    time_column: str | None = None
+    chosen_metric: Metric | None = None
     image_shape: tuple[int, int] | None = None
     # The rest is for a user's data.
     encoding: Encoding | None = None
@@ -39,17 +43,22 @@ class Dataset(Frozen):
     def outputs(self) -> int:
         return len(self.classes) if self.task == "multiclass" else 1
 
-    @cached_property
+    @property
+    def uneven(self) -> bool:
+        return bool(self.classes) and bool((counts := np.bincount(self.y)).max() > UNEVEN * counts.min())
+
+    @property
     def metric(self) -> Metric:
         """The score that variants are compared on."""
+        if self.chosen_metric:
+            return self.chosen_metric
         if not self.classes:
             return "r2"
-        counts = np.bincount(self.y)
-        return "balanced_accuracy" if counts.max() > UNEVEN * counts.min() else "accuracy"
+        return "balanced_accuracy" if self.uneven else "accuracy"
 
     @cached_property
     def fingerprint(self) -> str:
         digest = hashlib.sha256(repr((self.x.shape, self.classes, self.unit, self.standardize)).encode())
-        for array in (self.x, self.y, self.groups):
+        for array in (self.x, self.y, self.groups, self.copies, self.times):
             digest.update(b"" if array is None else np.ascontiguousarray(array).data)
         return digest.hexdigest()[:20]

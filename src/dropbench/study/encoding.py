@@ -4,7 +4,6 @@ from typing import Literal
 
 from dropbench.frozen import Frozen
 
-Mark = Literal[".", ","]
 Label = bool | int | float | str
 
 
@@ -13,10 +12,14 @@ class Numbers(Frozen):
 
     kind: Literal["numbers"] = "numbers"
     name: str
-    decimal: Mark | None = None
     unit: str = ""  # what follows each number, as in '79 kg'
-    offset: float = 0.0  # subtracted first, where float32 would lose the differences
-    usual: tuple[float, float] | None = None  # a value far outside this range is moved to its edge
+    usual: tuple[float, float]  # a value that lies more than `reach` outside this range is moved to its edge
+    reach: float
+    offset: float = 0.0  # subtracted where float32 would lose the differences
+
+    @property
+    def width(self) -> int:
+        return 1
 
 
 class Categories(Frozen):
@@ -26,18 +29,24 @@ class Categories(Frozen):
     name: str
     keys: tuple[str, ...]  # in the features' order; a gap is ''
     cased: bool = False  # whether 'a' and 'A' are two values
-    gaps: tuple[str, ...] = ()  # spellings of a gap
 
     @property
     def width(self) -> int:
         return 1 if len(self.keys) == 2 else len(self.keys)
 
 
+Feature = Numbers | Categories
+
+
 class Encoding(Frozen):
     labels: tuple[Label, ...] = ()  # the classes, as the user has them
-    features: tuple[Numbers | Categories, ...] = ()
-    header: tuple[str, ...] = ()  # all of the table's columns, in order
+    # Of a table:
+    features: tuple[Feature, ...] = ()
+    header: tuple[str, ...] = ()  # all of its columns, in order
     named: bool = True  # whether the file named them
     target: str = ""
-    backbone: str | None = None  # of images
+    separator: str | None = None
+    decimal: str | None = None
+    # Of images:
+    backbone: str | None = None
     backbone_digest: str = ""

@@ -1,0 +1,74 @@
+"""Rows to predict, read as the table that a model learned from was read."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dropbench.errors import UsageError
+from dropbench.network import Array
+from dropbench.study.encoding import Encoding, Numbers
+from dropbench.study.experiment import Data
+
+from . import features
+from .files import check_size, read_table
+from .tables import data_rows, decimal_mark, some, spelled_as
+
+
+def from_file(data: Data, encoding: Encoding, notes: list[str]) -> pd.DataFrame:
+    return read_table(Path(str(data.path)), data, notes, known=encoding)
+
+
+def from_memory(rows: Any, encoding: Encoding) -> pd.DataFrame:
+    if isinstance(rows, pd.DataFrame):
+        table = rows.reset_index(drop=True).rename(columns=str)
+        if table.columns.has_duplicates:
+            raise UsageError(f"two columns are called {table.columns[table.columns.duplicated()][0]!r}; rename one")
+        table.attrs = {"named": encoding.named and not isinstance(rows.columns, pd.RangeIndex)}
+        return table
+    if np.ndim(rows) < 2:
+        raise UsageError(f"give a row for each prediction, and not an array of the shape {np.shape(rows)}")
+    array = rows if isinstance(rows, np.ndarray) else np.array(rows, dtype=object)
+    table = pd.DataFrame(array.reshape(len(array), int(np.prod(array.shape[1:])))).infer_objects().rename(columns=str)
+    table.attrs = {"named": False}
+    return table
+
+
+def encode(table: pd.DataFrame, data: Data, encoding: Encoding, notes: list[str]) -> Array:
+    saved_alike = table.attrs.get("separator") == encoding.separator
+    decimal = decimal_mark(table, data, encoding.decimal if saved_alike else None)
+    table = _with_known_names(table, encoding)
+    check_size(len(table), sum(feature.width for feature in encoding.features))
+    parts = []
+    for feature in encoding.features:
+        values = features.read_again(feature, table[feature.name], decimal)
+        parts.append(features.encoded(feature, values))
+        if len(odd := features.odd_rows(feature, values)):
+            fate = "a category that the model has not seen, and counts as unknown"
+            if isinstance(feature, Numbers):
+                fate = "a value far from all that the model has seen, and counts as the nearest of those"
+            notes.append(f"In {data_rows(odd)}, column {feature.name!r} has {fate}.")
+    return np.hstack(parts)
+
+
+def _with_known_names(table: pd.DataFrame, encoding: Encoding) -> pd.DataFrame:
+    """Columns are matched by name where both tables have names, and otherwise by place."""
+    needed, named = [feature.name for feature in encoding.features], table.attrs.get("named", True)
+    table = spelled_as(table, needed)
+    table.attrs = {}  # pandas copies them at every step
+    missing = [name for name in needed if name not in table]
+    if named and (encoding.named or not missing):
+        if missing:
+            raise UsageError(
+                f"the model needs the column {some(list(map(repr, missing)))}; there are only {some(list(table), 40)}"
+            )
+        return table
+    without_target = [name for name in encoding.header if name != encoding.target]
+    for names in (encoding.header, without_target, needed):
+        if len(names) == table.shape[1]:
+            return table.set_axis(list(names), axis=1)
+    raise UsageError(
+        f"there are {table.shape[1]} columns, and the model needs the {len(without_target)} that it learned from, "
+        f"in their order: {some(without_target, 40)}"
+    )
