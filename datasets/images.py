@@ -18,6 +18,7 @@ from dropbench.execution.frameworks import parse_framework
 from dropbench.execution.pool import Pool
 from dropbench.execution.store import write_whole
 from dropbench.study.data import MAX_CLASSES, Dataset
+from dropbench.study.encoding import Encoding
 from dropbench.study.experiment import Data
 
 from .backbone import ComputeFeatures
@@ -61,9 +62,11 @@ def load(data: Data) -> Dataset:
         found[0] = {path: label for path, label in found[0].items() if digests[path] not in tested}
     labels = {path: label for labelled in found for path, label in labelled.items()}
     backbone = data.backbone or DEFAULT_BACKBONE
-    x = _features({path: digests[path] for path in labels}, backbone)
+    x, identity = _features({path: digests[path] for path in labels}, backbone)
     copies, groups = np.unique([digests[path] for path in labels], return_inverse=True)
-    notes.insert(0, f"{len(x):,} images in {len(classes)} classes, as {x.shape[1]:,} features of {backbone}.")
+    notes.insert(
+        0, f"{len(x):,} images in {len(classes)} classes, as {x.shape[1]:,} features of {Path(backbone).name}."
+    )
     return Dataset(
         x=x,
         y=np.array([numbers[label.casefold()] for label in labels.values()]),
@@ -71,8 +74,22 @@ def load(data: Data) -> Dataset:
         standardize=True,
         train_rows=len(found[0]) if held_out else None,
         groups=groups if len(copies) < len(x) else None,  # copies of an image stay in one fold
+        encoding=Encoding(labels=tuple(classes), backbone=backbone, backbone_digest=identity),
         notes=tuple(notes),
     )
+
+
+def new_features(root: Path, backbone: str, encoding: Encoding, notes: list[str]) -> tuple[np.ndarray, list[str]]:
+    """The features of one image, or of all that are in a folder at any depth; and their names."""
+    paths = _images(root, notes) if root.is_dir() else [root]
+    if not paths or not paths[0].is_file() or paths[0].suffix.lower() not in EXTENSIONS:
+        raise UsageError(f"this model takes images, and {root} has none")
+    if len(paths) > MAX_IMAGES:
+        raise UsageError(f"{root} has {len(paths):,} images, and the limit is {MAX_IMAGES:,}; give them in parts")
+    if _identity(_backbone_folder(backbone)) != encoding.backbone_digest:
+        raise UsageError(f"the backbone {backbone} has changed since the sweep; restore it, or sweep again")
+    x, _ = _features({path: _digest([path]) for path in paths}, backbone)
+    return x, [path.relative_to(root if root.is_dir() else root.parent).as_posix() for path in paths]
 
 
 def _hidden(name: str) -> bool:
@@ -86,18 +103,16 @@ def _folders(parent: Path) -> list[Path]:
 
 
 def _labelled(parent: Path, notes: list[str]) -> dict[Path, str]:
-    files = {
-        path: folder.name
-        for folder in _folders(parent)
-        for path in sorted(folder.rglob("*"))
-        if path.is_file() and not any(map(_hidden, path.relative_to(folder).parts))
-    }
-    images = {path: label for path, label in files.items() if path.suffix.lower() in EXTENSIONS}
-    if stray := [path for path in files if path not in images]:
-        notes.append(
-            f"Files in {parent.name}/ left out, as they are not images: {len(stray):,}, such as {stray[0].name}."
-        )
-    return images
+    return {path: path.relative_to(parent).parts[0] for path in _images(parent, notes, _folders(parent))}
+
+
+def _images(parent: Path, notes: list[str], folders: list[Path] | None = None) -> list[Path]:
+    """The images under `parent`, or under these of its folders."""
+    found = (path for folder in ([parent] if folders is None else folders) for path in sorted(folder.rglob("*")))
+    files = [path for path in found if path.is_file() and not any(map(_hidden, path.relative_to(parent).parts))]
+    if stray := [path for path in files if path.suffix.lower() not in EXTENSIONS]:
+        notes.append(f"Files in {parent.name}/ left out, as they are not images: {len(stray):,}.")
+    return [path for path in files if path.suffix.lower() in EXTENSIONS]
 
 
 def _digest(files: list[Path]) -> str:
@@ -126,10 +141,15 @@ def _backbone_folder(name: str) -> Path:
     return Path(files[-1]).parent
 
 
-def _features(digests: dict[Path, str], backbone: str) -> np.ndarray:
+def _identity(folder: Path) -> str:
+    return _digest(sorted(path for path in folder.iterdir() if path.suffix in (".json", ".safetensors")))
+
+
+def _features(digests: dict[Path, str], backbone: str) -> tuple[np.ndarray, str]:
+    """A row for each image, and a digest of the backbone."""
     folder = _backbone_folder(backbone)
-    identity = _digest(sorted(path for path in folder.iterdir() if path.suffix in (".json", ".safetensors")))
-    cache = platformdirs.user_cache_path("dropbench") / "features" / identity
+    identity = _identity(folder)
+    cache = platformdirs.user_cache_path("dropbench") / "pooled-features" / identity
     wanted = list({digest: path for path, digest in digests.items() if not (cache / f"{digest}.npy").exists()}.values())
     for path in wanted:  # most damage shows at once, before minutes of work
         try:
@@ -148,4 +168,4 @@ def _features(digests: dict[Path, str], backbone: str) -> np.ndarray:
     with ThreadPoolExecutor(pool.cores) as threads, pool:
         title, console = f"features of {len(wanted):,} images", Console(file=sys.stderr)
         list(track(threads.map(compute, batches), title, total=len(batches), console=console, disable=not batches))
-    return np.stack([np.load(cache / f"{digest}.npy") for digest in digests.values()])
+    return np.stack([np.load(cache / f"{digest}.npy") for digest in digests.values()]), identity

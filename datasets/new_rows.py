@@ -16,11 +16,17 @@ from .files import check_size, read_table
 from .tables import data_rows, decimal_mark, some, spelled_as
 
 
-def from_file(data: Data, encoding: Encoding, notes: list[str]) -> pd.DataFrame:
-    return read_table(Path(str(data.path)), data, notes, known=encoding)
+def features_of(rows: Any, encoding: Encoding, reading: dict[str, Any], notes: list[str]) -> Array:
+    """`rows` is a file, a DataFrame or an array, and `reading` may give a file's header, decimal mark and sheet."""
+    if odd := set(reading) - {"header", "decimal", "sheet"}:
+        raise UsageError(f"there is no option {odd.pop()!r}; choose from out, samples, header, decimal and sheet")
+    data = Data.parse({"source": "table"} | reading)
+    if isinstance(rows, str | Path):
+        return _encoded(read_table(Path(rows), data, notes, known=encoding), data, encoding, notes)
+    return _encoded(_from_memory(rows, encoding), data, encoding, notes)
 
 
-def from_memory(rows: Any, encoding: Encoding) -> pd.DataFrame:
+def _from_memory(rows: Any, encoding: Encoding) -> pd.DataFrame:
     if isinstance(rows, pd.DataFrame):
         table = rows.reset_index(drop=True).rename(columns=str)
         if table.columns.has_duplicates:
@@ -35,7 +41,7 @@ def from_memory(rows: Any, encoding: Encoding) -> pd.DataFrame:
     return table
 
 
-def encode(table: pd.DataFrame, data: Data, encoding: Encoding, notes: list[str]) -> Array:
+def _encoded(table: pd.DataFrame, data: Data, encoding: Encoding, notes: list[str]) -> Array:
     saved_alike = table.attrs.get("separator") == encoding.separator
     decimal = decimal_mark(table, data, encoding.decimal if saved_alike else None)
     table = _with_known_names(table, encoding)

@@ -67,7 +67,7 @@ class Table:
         copies = pitfalls.copies(x, target.y)
         self._look_for_pitfalls(used, target, copies)
         rows = self._rows_apart_from_the_test(copies)
-        x, y = x[rows], target.y[rows]
+        x, y, copies = x[rows], target.y[rows], None if copies is None else copies[rows]
         self._describe(x, y, target)
         return Dataset(
             x=x,
@@ -75,8 +75,8 @@ class Table:
             classes=target.classes,
             standardize=True,
             train_rows=self.train_rows,
-            groups=self._groups(self.group, rows) if self.group else None,
-            copies=None if copies is None else copies[rows],
+            groups=self._groups(self.group, rows) if self.group else copies,
+            copies=copies,
             times=None if times is None else times[rows],
             time_column=self.time,
             encoding=Encoding(

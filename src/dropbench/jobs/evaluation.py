@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import accumulate
 
 import numpy as np
 
@@ -16,31 +17,42 @@ CURVE_COLUMNS = ("train_loss", "train_accuracy", "test_loss", "test_accuracy")
 
 
 class Evaluation:
-    """Each model's training rows and then its test rows, a piece at a time, so that many classes need little memory."""
+    """Parts of each model's rows, one after another. It goes a piece at a time, so many classes need little memory."""
 
-    def __init__(self, host: Host, feed: Feed, train: list[Array], test: list[Array]) -> None:
+    def __init__(self, host: Host, feed: Feed, *parts: list[Array]) -> None:
         self.host, self.feed = host, feed
-        (train_rows, in_train), (test_rows, in_test) = padded(train), padded(test)
-        self.rows, self.first_test = np.hstack([train_rows, test_rows]), train_rows.shape[1]
-        self.counted = np.zeros((*self.rows.shape, 2), bool)  # as a training row, and as a test row
-        self.counted[:, : self.first_test, 0], self.counted[:, self.first_test :, 1] = in_train, in_test
+        tables, real = zip(*map(padded, parts), strict=True)
+        self.rows = np.hstack(tables)
+        self.starts = [0, *accumulate(table.shape[1] for table in tables)]
+        self.counted = np.zeros((*self.rows.shape, len(parts)), bool)  # in which part each row counts
+        for part, own in enumerate(real):
+            self.counted[:, self.starts[part] : self.starts[part + 1], part] = own
         self.sizes = self.counted.sum(1, keepdims=True)
         small = self.rows.size * feed.model.inputs <= 10 * CHUNK_VALUES
         self.kept = list(self._pieces()) if small else None
 
-    def measure(self, network: Adapter) -> tuple[Array, list[Array]]:
-        """CURVE_COLUMNS for each model, and each piece's predictions."""
-        task, sums, predicted = self.feed.data.task, np.zeros((len(self.rows), 2, 2)), []
+    def measure(self, network: Adapter, thresholds: Array | None = None) -> tuple[Array, list[Array]]:
+        """For each model, each part's loss and accuracy; and each piece's predictions."""
+        task, sums, predicted = self.feed.data.task, np.zeros((len(self.rows), 2, self.sizes.shape[-1])), []
+        for scores, y, counted in self._scored(network):
+            shifted = scores if thresholds is None else scores - thresholds[:, None, None]
+            predicted.append(np.array(predictions(task, shifted)))
+            right = predicted[-1] == y.reshape(y.shape[:2])
+            sums[:, :1] += row_losses(task, scores, y)[:, None] @ counted
+            sums[:, 1:] += np.nan if task == "regression" else right[:, None] @ counted
+        return (sums / self.sizes).swapaxes(1, 2).reshape(len(self.rows), -1), predicted
+
+    def scores(self, network: Adapter) -> Array:
+        """The raw scores, of the shape (models, rows, outputs)."""
+        return np.hstack([np.array(scores) for scores, _, _ in self._scored(network)])
+
+    def _scored(self, network: Adapter) -> Iterator[tuple[Array, Array, Array]]:
         for x, y, counted in self.kept or self._pieces():
             self.host.tick(None)
             scores = network.predict(x).reshape(*y.shape[:2], -1)
             if not np.isfinite(scores).all():
                 raise JobError("the loss turned NaN or infinite; lower the learning rate, or scale the data")
-            predicted.append(np.array(predictions(task, scores)))
-            right = predicted[-1] == y.reshape(y.shape[:2])
-            sums[:, :1] += row_losses(task, scores, y)[:, None] @ counted
-            sums[:, 1:] += np.nan if task == "regression" else right[:, None] @ counted
-        return (sums / self.sizes).swapaxes(1, 2).reshape(-1, 4), predicted
+            yield scores, y, counted
 
     def _pieces(self) -> Iterator[tuple[Array, Array, Array]]:
         at_once = max(32, CHUNK_VALUES // 2 // (len(self.rows) * max(self.feed.model.widths)))

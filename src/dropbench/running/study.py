@@ -57,8 +57,10 @@ class Study:
     """An experiment with its data and splits."""
 
     def __init__(self, experiment: Experiment, data: Dataset, seed: int) -> None:
+        data = data.replace(chosen_metric=experiment.metric) if experiment.metric else data
         self.experiment, self.data, self.seed = experiment, data, seed
         self.splits = Splits(experiment.split, data, seed)
+        self._check_metric()
         self.recipes = {variant: experiment.recipe(variant) for variant in experiment.variants}
         rows = self.splits.training_rows((0, 0))
         self.models = {variant: build_model(recipe, data, rows) for variant, recipe in self.recipes.items()}
@@ -71,7 +73,8 @@ class Study:
 
     def entry(self, kind: Any, variant: str, framework: str, *depends_on: Any) -> JobEntry:
         name, split, recipe = self.experiment.name, self.experiment.split, self.recipes[variant]
-        inputs = self.data.fingerprint, self.data.train_rows, split.model_dump(), recipe.model_dump(), self.seed
+        inputs: tuple = self.data.fingerprint, self.data.train_rows, split.model_dump(), recipe.model_dump(), self.seed
+        inputs += (self.experiment.metric,)
         key = digest(kind, name, variant, framework, *inputs, *depends_on)
         return JobEntry(key=key, kind=kind, framework=framework, experiment=name, variant=variant)
 
@@ -84,10 +87,15 @@ class Study:
                     entry, framework, work.make, estimates.job_seconds(model, work.models, work.steps), self.data
                 )
 
+    def to_refit(self, recipe: Recipe) -> Train:
+        members = [self.splits.member_of_all_rows()]
+        return Train(recipe=recipe, members=members, seed=self.seed, fit_threshold=self._fits_threshold)
+
     def result_bytes(self) -> int:
         """Of one framework's results, once they are read back."""
         repeats = self.experiment.repeats
         tested = len(self.data.y) if self.experiment.split.folds else len(self.splits.member((0, 0)).test)
+        tested *= 2 if self.experiment.split.validation else 1  # at the best epoch, and after the last
         return sum(
             estimates.result_bytes(repeats * self.splits.folds, repeats * tested, recipe.training.epochs)
             for recipe in self.recipes.values()
@@ -109,7 +117,27 @@ class Study:
         return Verify(recipe=recipe, member=self.splits.member((0, 0)), seed=self.seed, stack=stack, full=full)
 
     def _to_train(self, recipe: Recipe, places: list[Place]) -> Train:
-        return Train(recipe=recipe, members=list(map(self.splits.member, places)), seed=self.seed)
+        stops = bool(self.experiment.split.validation)
+        return Train(
+            recipe=recipe,
+            members=list(map(self.splits.member, places)),
+            seed=self.seed,
+            validation=list(map(self.splits.validation, places)) if stops else [],
+            by_row=bool(self.data.classes) and (stops or self.data.metric in ("roc_auc", "log_loss")),
+            fit_threshold=self._fits_threshold,
+        )
+
+    @property
+    def _fits_threshold(self) -> bool:
+        """Accuracy is best at a probability of a half. For any other metric, that would neglect the rarer class."""
+        return self.data.task == "binary" and self.experiment.metric not in (None, "accuracy")
+
+    def _check_metric(self) -> None:
+        metric, task = self.data.metric, self.data.task
+        if (metric == "r2") != (task == "regression"):
+            raise UsageError(f"the metric {metric} does not apply to a {task} task; see --metric and --task")
+        if metric == "roc_auc" and not self.splits.have_roc_auc():
+            raise UsageError("ROC AUC needs two classes among the test rows, and too few folds have; use log_loss")
 
 
 def prepare(experiments: Sequence[Experiment], options: Options, given: Dataset | None = None) -> list[Study]:

@@ -1,26 +1,32 @@
 """Which rows each model gets, and which models train together."""
 
 import math
-import warnings
 from collections import defaultdict
 from functools import lru_cache
 from itertools import chain, count, pairwise, product
+from typing import NamedTuple
 
 import numpy as np
 
 from dropbench.errors import UsageError
 from dropbench.network import Array
+from dropbench.study import folds
 from dropbench.study.data import Dataset
 from dropbench.study.experiment import Recipe, Split
 from dropbench.study.feed import Member, Stream, build_model, generator
 
 Place = tuple[int, int]  # repeat, fold
 
-FEW_GROUPS = 200  # these are balanced one by one, which is slow; more are dealt out like rows
 MAX_STACK = 100
 STACK_VALUES = 4_000_000  # weights, their states and one step's activations, over a whole stack
 STACK_ROWS = 5_000_000  # row numbers over a whole stack
 WORTH_STACKING = 2_000_000  # multiplications in a forward pass; past this, a stack gains nothing
+
+
+class Rows(NamedTuple):
+    train: Array
+    validation: Array
+    test: Array
 
 
 class Splits:
@@ -28,22 +34,33 @@ class Splits:
         self.split, self.data, self.seed = split, data, seed
         self.folds = split.folds or 1
         self._assignment = lru_cache(maxsize=32)(self._assign)
-        self._scaling = lru_cache(maxsize=1024)(self._fit_scaling)
-        self._sizes: dict[int, Array] = {}
+        self._rows = lru_cache(maxsize=max(1, STACK_ROWS // len(data.y)))(self._find_rows)
+        self._scaling = lru_cache(maxsize=1024)(lambda place: self._fit_scaling(self._rows(place).train))
+        self._sizes: dict[Place, int] = {}
         self._validate()
 
     def member(self, place: Place) -> Member:
-        train, test = self._rows(place)
+        train, _, test = self._rows(place)
         scaling = self._scaling(place) if self.data.standardize else {}
         return Member(repeat=place[0], fold=place[1], train=train, test=test, scaling=scaling)
 
+    def member_of_all_rows(self) -> Member:
+        """For the model that is kept. Its few test rows are training rows, and serve only the checks."""
+        rows = np.arange(len(self.data.y))
+        return Member(repeat=0, fold=self.folds, train=rows, test=rows[:256], scaling=self._fit_scaling(rows))
+
+    def validation(self, place: Place) -> Array:
+        return self._rows(place).validation
+
     def training_rows(self, place: Place) -> int:
-        repeat, fold = place
-        if not self.split.folds:
-            return len(self._rows(place)[0])
-        if repeat not in self._sizes:
-            self._sizes[repeat] = len(self.data.y) - np.bincount(self._assignment(repeat), minlength=self.folds)
-        return int(self._sizes[repeat][fold])
+        if place not in self._sizes:
+            self._sizes[place] = len(self._rows(place).train)
+        return self._sizes[place]
+
+    def have_roc_auc(self) -> bool:
+        """Whether enough of the first repeat's folds test more than one class."""
+        mixed = [np.ptp(self.data.y[self._rows((0, fold)).test]) > 0 for fold in range(self.folds)]
+        return sum(mixed) >= min(2, self.folds)
 
     def stacks(self, recipe: Recipe, repeats: int, size: int) -> list[list[Place]]:
         """The stacks, of at most `size` models, that cover the first `repeats`.
@@ -72,37 +89,42 @@ class Splits:
         values = 4 * model.parameters + 2 * model.batch_size * sum(model.widths)
         return max(1, min(MAX_STACK, STACK_VALUES // values, STACK_ROWS // len(self.data.y)))
 
-    def _rows(self, place: Place) -> tuple[Array, Array]:
-        if self.split.folds:
-            tested = self._assignment(place[0]) == place[1]
-            return np.flatnonzero(~tested), np.flatnonzero(tested)
-        end = self.split.train_rows or self.data.train_rows or 0
-        first = end if self.split.test_rows else max(end, self.data.train_rows or 0)
-        return np.arange(end), np.arange(first, len(self.data.y))[: self.split.test_rows]
+    def _find_rows(self, place: Place) -> Rows:
+        data, split = self.data, self.split
+        if split.folds:
+            assignment, fold = self._assignment(place[0]), place[1]
+            train = np.flatnonzero(assignment < fold if split.by_time else assignment != fold)
+            test = np.flatnonzero(assignment == fold)
+        else:
+            end = split.train_rows or data.train_rows or 0
+            first = end if split.test_rows else max(end, data.train_rows or 0)
+            train, test = np.arange(end), np.arange(first, len(data.y))[: split.test_rows]
+        if data.copies is not None:
+            train = train[~np.isin(data.copies[train], data.copies[test])]
+        if len(train) < (2 if split.validation else 1):
+            raise UsageError("a fold is left with too few training rows, once copies of its test rows are taken out")
+        if not split.validation:
+            return Rows(train, train[:0], test)
+        held = self._held_for_validation(train, place)
+        return Rows(train[~held], train[held], test)
+
+    def _held_for_validation(self, train: Array, place: Place) -> Array:
+        """These rows stand to the others as the test rows do: later, in other groups, and no copies."""
+        data, size = self.data, folds.validation_size(len(train), self.split.validation)
+        if self.split.by_time and data.times is not None:
+            return folds.latest(data.times[train], size)
+        kinds = (ids[train] for ids in (data.groups, data.copies) if ids is not None)
+        units = next((ids for ids in kinds if np.ptp(ids) > 0), train)
+        return folds.some_units(units, data.y[train], size, generator(self.seed, Stream.SPLIT, *place))
 
     def _assign(self, repeat: int) -> Array:
-        from sklearn import model_selection
+        if self.split.by_time:
+            return folds.by_time(self.data, self.folds)
+        return folds.at_random(self.data, self.folds, generator(self.seed, Stream.SPLIT, repeat))
 
-        y, groups, places = self.data.y, self.data.groups, np.arange(len(self.data.y))
-        if groups is not None and len(firsts := np.unique(groups, return_index=True)[1]) > FEW_GROUPS:
-            places = np.unique(groups, return_inverse=True)[1]
-            y, groups = y[firsts], None
-        name = "Stratified" * bool(self.data.classes) + "Group" * (groups is not None) + "KFold"
-        state = int(generator(self.seed, Stream.SPLIT, repeat).integers(2**31))
-        splitter = getattr(model_selection, name)(self.folds, shuffle=True, random_state=state)
-        assignment = np.empty(len(y), np.int16)
-        with warnings.catch_warnings(action="ignore"):  # that a rare class has fewer groups than there are folds
-            for fold, (_, tested) in enumerate(splitter.split(y, y, groups)):
-                assignment[tested] = fold
-        assignment = assignment[places]
-        if len(np.unique(assignment)) < self.folds:
-            raise UsageError(f"split.folds: the groups are too uneven to fill {self.folds} folds; use fewer folds")
-        return assignment
-
-    def _fit_scaling(self, place: Place) -> dict[str, Array]:
+    def _fit_scaling(self, train: Array) -> dict[str, Array]:
         from sklearn.preprocessing import StandardScaler
 
-        train = self._rows(place)[0]
         scaler = StandardScaler()
         with np.errstate(invalid="ignore", divide="ignore"):
             for rows in np.array_split(train, 1 + len(train) * self.data.x.shape[1] // STACK_VALUES):
@@ -132,9 +154,3 @@ class Splits:
         units = rows if data.groups is None else len(np.unique(data.groups))
         if units < split.folds:
             raise UsageError(f"split.folds: {split.folds} folds need as many rows or groups, and there are {units}")
-        for name, size in zip(data.classes, np.bincount(data.y) if data.classes else (), strict=True):
-            if size < split.folds:
-                raise UsageError(
-                    f"class {name!r} has {size} rows, too few for {split.folds} folds; "
-                    "merge or remove the class, or use fewer folds"
-                )

@@ -15,20 +15,24 @@ class Scores(NamedTuple):
     """A score for each tested row in each repeat. Their mean is the metric."""
 
     rows: Array  # (repeats, rows)
-    folds: Array | None  # (repeats, rows): the fold that tested each row; None for a fixed split
+    folds: Array | None  # (repeats, rows): the fold that tested each row, or -1; None for a fixed split
+    one_split: bool = False  # all repeats have the same folds
 
     def __sub__(self, other: "Scores") -> "Scores":
-        return Scores(self.rows - other.rows, self.folds)
+        return self._replace(rows=self.rows - other.rows)
 
     def first(self, repeats: int) -> "Scores":
-        return Scores(self.rows[:repeats], None if self.folds is None else self.folds[:repeats])
+        return self._replace(rows=self.rows[:repeats], folds=None if self.folds is None else self.folds[:repeats])
 
     def per_model(self) -> Array:
         if self.folds is None:
             return self.rows.mean(1, dtype=float)
-        return np.concatenate(
-            [np.bincount(f, row) / np.bincount(f) for f, row in zip(self.folds, self.rows, strict=True)]
-        )
+        return np.concatenate([_means(folds, row) for folds, row in zip(self.folds, self.rows, strict=True)])
+
+
+def _means(folds: Array, row: Array) -> Array:
+    sums, counts = (np.bincount(folds[folds >= 0], weights) for weights in (row[folds >= 0], None))
+    return sums[counts > 0] / counts[counts > 0]
 
 
 class Interval(NamedTuple):
@@ -52,10 +56,13 @@ def effect(difference: Scores, comparisons: int = 1) -> Interval:
     models, (repeats, rows) = difference.per_model(), difference.rows.shape
     floor = rows**-2.0  # identical scores still leave one row's worth of doubt
     if difference.folds is not None:
-        # Nadeau and Bengio (2003): folds share training data, so more repeats cannot shrink the interval to nothing.
-        folds = len(models) // repeats
-        variance = models.var(ddof=1) * (1 / len(models) + 1 / (folds - 1))
         covers = "the sample of rows, the splits and the seeds" if repeats > 1 else "the folds of one split"
+        if difference.one_split and repeats > 1:
+            models = _means(difference.folds[0], difference.rows.mean(0))
+            covers = "the folds of one split, and the seeds"
+        # Nadeau and Bengio (2003): folds share training data, so more repeats cannot shrink the interval to nothing.
+        folds = max(2, int(difference.folds.max()) + 1)
+        variance = _variance_of_mean(models) * (1 + len(models) / (folds - 1))
         return _t_interval(models.mean(), max(variance, floor), len(models) - 1, ALPHA / comparisons, covers)
     of_rows, of_seeds = max(_variance_of_mean(difference.rows.mean(0)), floor), _variance_of_mean(models)
     freedom = (of_rows + of_seeds) ** 2 / (of_rows**2 / max(1, rows - 1) + of_seeds**2 / max(1, repeats - 1))
@@ -86,9 +93,10 @@ def score_after_choosing(variants: list[Scores]) -> float:
     folds, held_out = variants[0].folds, []
     for repeat, table in enumerate(rows):
         parts = np.arange(table.shape[1]) % SELECTION_PARTS if folds is None else folds[repeat]
+        parts, table = np.unique(parts[parts >= 0], return_inverse=True)[1], table[:, parts >= 0]
         sums = np.stack([np.bincount(parts, row) for row in table])
         chosen = (sums.sum(1, keepdims=True) - sums).argmax(0)
-        held_out.append(sums[chosen, np.arange(sums.shape[1])].sum() / table.shape[1])
+        held_out.append(np.mean(sums[chosen, np.arange(sums.shape[1])] / np.bincount(parts)))
     return float(np.mean(held_out))
 
 
