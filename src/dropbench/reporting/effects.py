@@ -98,9 +98,10 @@ class Sweep:
         choice = self.comparisons.choice(self.name) if self.experiment.split.validation else None
         if choice is None:
             headline, *details = self._finding()
-            return Answer(QUESTION, "plain", headline, [*details, *self._method()])
+            return Answer(QUESTION, "plain", headline, [*details, *self._method(list(self.experiment.variants))])
         details = [*self._finding(at_best=True), *self._log_loss(choice), *self._without_stopping(choice)]
-        details += [*self._method(), *self._kept(choice)]
+        candidates = list(dict.fromkeys([*self.effects.control, *self.helping.variant]))
+        details += [*self._method(candidates), *self._kept(choice)]
         return Answer(QUESTION, "plain", self._advice(choice), details)
 
     def _called(self, *variants: str) -> str:
@@ -179,14 +180,14 @@ class Sweep:
         parts = [] if self.metric == "log_loss" else [f"{METRICS[self.metric]} {score(value, self.metric)}"]
         return listed(parts if np.isnan(loss) else [*parts, f"log-loss {-loss:.3f}"])
 
-    def _method(self) -> list[str]:
+    def _method(self, candidates: list[str]) -> list[str]:
         metric, lines = self.metric, []
-        if scores := self.comparisons.paired(self.name, list(self.experiment.variants)):
+        if scores := self.comparisons.paired(self.name, candidates):
             chosen, trivial = statistics.score_after_choosing(scores), self.results.models.baseline_score.mean()
             guess = GUESSES.get(metric, "guessing the most common class")
+            rows = f"With the {self.noun} chosen on other rows" if len(candidates) > 1 else "On held-out rows"
             lines.append(
-                f"With the {self.noun} chosen on other rows, {METRICS[metric]} is {score(chosen, metric)}; "
-                f"{guess} gives {score(trivial, metric)}."
+                f"{rows}, {METRICS[metric]} is {score(chosen, metric)}; {guess} gives {score(trivial, metric)}."
             )
         if self.experiment.split.by_time:
             column = self.experiment.data.time or "date"

@@ -1,7 +1,5 @@
 """Which fold tests each row, and which training rows say when to stop."""
 
-import warnings
-
 import numpy as np
 
 from dropbench.errors import UsageError
@@ -28,15 +26,16 @@ def at_random(data: Dataset, folds: int, random: np.random.Generator) -> Array:
 
 
 def _dealt(labels: Array, folds: int, random: np.random.Generator) -> Array:
-    from sklearn.model_selection import KFold, StratifiedKFold
-
-    sizes = np.bincount(labels)
-    kind = StratifiedKFold if len(sizes) > 1 and sizes.max() >= folds else KFold
-    splitter = kind(folds, shuffle=True, random_state=int(random.integers(2**31)))
-    assignment = np.empty(len(labels), np.int16)
-    with warnings.catch_warnings(action="ignore"):  # that a rare class has fewer rows than there are folds
-        for fold, (_, tested) in enumerate(splitter.split(labels, labels)):
-            assignment[tested] = fold
+    """The folds of scikit-learn's shuffled KFold and StratifiedKFold, whose import would take a tenth of a sweep."""
+    shuffler, assignment = np.random.RandomState(random.integers(2**31)), np.empty(len(labels), np.int16)
+    seats = np.arange(len(labels)) % folds
+    if not labels.any():
+        assignment[shuffler.permutation(len(labels))] = np.sort(seats)
+        return assignment
+    for first in np.sort(np.unique(labels, return_index=True)[1]):
+        rows = np.flatnonzero(labels == labels[first])
+        own, seats = np.split(seats, [len(rows)])
+        assignment[rows] = shuffler.permutation(np.sort(own))
     return assignment
 
 

@@ -123,21 +123,13 @@ class Splits:
         return folds.at_random(self.data, self.folds, generator(self.seed, Stream.SPLIT, repeat))
 
     def _fit_scaling(self, train: Array) -> dict[str, Array]:
-        from sklearn.preprocessing import StandardScaler
-
-        scaler = StandardScaler()
-        with np.errstate(invalid="ignore", divide="ignore"):
-            for rows in np.array_split(train, 1 + len(train) * self.data.x.shape[1] // STACK_VALUES):
-                scaler.partial_fit(self.data.x[rows])
+        mean, deviation = _moments(self.data.x, train)
         # A column that is constant in the training fold, such as a category not seen there, is switched off.
-        varies = (scaler.var_ > 0) & np.isclose(scaler.scale_**2, scaler.var_, atol=0)
-        scaling = {
-            "x_shift": np.nan_to_num(scaler.mean_).astype(np.float32),
-            "x_scale": np.where(varies, 1 / scaler.scale_, 0).astype(np.float32),
-        }
+        scale = np.divide(1, deviation, out=np.zeros_like(mean), where=deviation > 1e-12 * np.abs(mean))
+        scaling = {"x_shift": mean.astype(np.float32), "x_scale": scale.astype(np.float32)}
         if not self.data.classes:
-            scaler = StandardScaler().fit(self.data.y[train, None])
-            scaling |= {"y_shift": scaler.mean_.reshape(()), "y_scale": (1 / scaler.scale_).reshape(())}
+            y = self.data.y[train].astype(float)
+            scaling |= {"y_shift": np.array(y.mean()), "y_scale": np.array(1 / y.std() if np.ptp(y) else 1.0)}
         return scaling
 
     def _validate(self) -> None:
@@ -154,3 +146,11 @@ class Splits:
         units = rows if data.groups is None else len(np.unique(data.groups))
         if units < split.folds:
             raise UsageError(f"split.folds: {split.folds} folds need as many rows or groups, and there are {units}")
+
+
+def _moments(x: Array, rows: Array) -> tuple[Array, Array]:
+    """Each column's mean and standard deviation, without its gaps. It goes by pieces, to need little memory."""
+    pieces = np.array_split(rows, 1 + len(rows) * x.shape[1] // STACK_VALUES)
+    counts = np.maximum(sum((~np.isnan(x[piece])).sum(0) for piece in pieces), 1)
+    mean = sum(np.nansum(x[piece], 0, dtype=float) for piece in pieces) / counts
+    return mean, np.sqrt(sum(np.nansum(np.square(x[piece] - mean), 0) for piece in pieces) / counts)
