@@ -39,12 +39,18 @@ def _load(folder: str) -> tuple[Any, Any, bool]:
         )
     except Exception as error:
         raise UsageError(f"--backbone: no image model with safetensors weights in {folder}: {brief(error)}") from None
-    if untrained := [name for name in loading["missing_keys"] if not name.startswith("pooler.")]:
+    missing = loading["missing_keys"]
+    if hasattr(model, "vision_model"):  # of a model of images and text, such as CLIP, the part for images
+        model = model.vision_model
+        missing = [name.removeprefix("vision_model.") for name in missing if name.startswith("vision_model.")]
+    if hasattr(model.config, "mask_ratio"):  # a masked autoencoder would hide a random part of each image
+        model.config.mask_ratio = 0.0
+    if untrained := [name for name in missing if not name.startswith("pooler.")]:
         raise UsageError(f"--backbone: its weights lack {untrained[0]}; choose another")
     for module in model.modules():
         if type(module) is torch.nn.Linear:
             module.__class__ = Linear  # the same layer, on the faster kernels
-    return processor, model.float(), not loading["missing_keys"]
+    return processor, model.float(), not missing
 
 
 class Features(Frozen):
@@ -59,9 +65,31 @@ class ComputeFeatures(Job[Features]):
         import torch
 
         processor, model, has_pooler = _load(self.folder)
-        with torch.inference_mode():
-            inputs = torch.cat([processor(open_image(file), return_tensors="pt").pixel_values for file in self.files])
-            found = model(pixel_values=inputs)
-        # A classifier's checkpoint often has no pooler, which would then be random. Its first token serves.
-        pooled = getattr(found, "pooler_output", None) if has_pooler else None
-        return Features(rows=(found.last_hidden_state[:, 0] if pooled is None else pooled).flatten(1).numpy())
+        images, kind = list(map(open_image, self.files)), model.config.model_type
+        try:
+            with torch.inference_mode():
+                inputs = [processor(image, return_tensors="pt").pixel_values for image in images]
+                batches = [torch.cat(inputs)] if len({each.shape for each in inputs}) == 1 else inputs
+                rows = torch.cat([_pooled(model, batch, has_pooler) for batch in batches]).numpy()
+                again = rows[0] if self.folder in host.kept else _pooled(model, inputs[0], has_pooler).numpy()[0]
+        except Exception as error:
+            raise UsageError(
+                f"--backbone: this {kind} model gives no features of an image alone: {brief(error)}"
+            ) from None
+        if not np.allclose(again, rows[0], atol=1e-3 * np.abs(again).max()):
+            raise UsageError(f"--backbone: this {kind} model gives an image other features each time; choose another")
+        host.kept[self.folder] = "repeats its features"
+        return Features(rows=rows)
+
+
+def _pooled(model: Any, pixels: Any, has_pooler: bool) -> Any:
+    """One vector for each image. A classifier's checkpoint often has no pooler, which would then be random."""
+    found = model(pixel_values=pixels)
+    pooled = getattr(found, "pooler_output", None) if has_pooler else None
+    values = found.last_hidden_state if pooled is None else pooled
+    if values.ndim == 4:  # a map for each channel
+        return values.mean((2, 3))
+    if pooled is not None:
+        return pooled.flatten(1)
+    has_class_token = any("cls_token" in name for name, _ in model.named_parameters())
+    return values[:, 0] if has_class_token else values.mean(1)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import numpy as np
 import pandas as pd
@@ -71,6 +71,12 @@ class Comparisons:
         models = self.scored.models
         own = models[(models.experiment == experiment) & (models.variant == variant)]
         return round(own.best_epoch[own.framework.isin(self._sound(experiment, [variant]))].median())
+
+    def stopping(self, experiment: str) -> pd.DataFrame:
+        """For each variant, its best epoch and its mean of each aspect."""
+        variants = [each for each in self.manifest.experiments[experiment].variants if self._sound(experiment, [each])]
+        table = {aspect: [self.mean(experiment, each, aspect) for each in variants] for aspect in get_args(Aspect)}
+        return pd.DataFrame(table | {"best_epoch": [self.best_epoch(experiment, each) for each in variants]}, variants)
 
     def choice(self, name: str) -> Choice | None:
         """The best variant, of those that are a control or measurably better than theirs."""

@@ -13,6 +13,8 @@ import platformdirs
 from dropbench.errors import UsageError
 from dropbench.execution.store import write_whole
 from dropbench.reporting.exports import csv_text
+from dropbench.results.kept import KeptModel
+from dropbench.results.reading import Stored
 from dropbench.results.tables import Results
 
 
@@ -48,7 +50,7 @@ def _predict(
 ) -> tuple[pd.DataFrame, list[str]]:
     if out is not None:
         _make_room(Path(out), rows)
-    model = (results if isinstance(results, Results) else Results(results)).model
+    model = KeptModel(results.stored if isinstance(results, Results) else Stored(Path(results)))
     table = model.table(rows, samples, **reading)
     if out is not None:
         try:
