@@ -137,8 +137,8 @@ def test_target_group_and_test_file():
     assert (grouped.x.shape[1], len(set(grouped.groups))) == (2, 3)
     TABLE.iloc[:10, ::-1].to_csv("test.csv", index=False)
     split = read(CLEAN, test="test.csv")
-    assert split.train_rows == 40
-    np.testing.assert_array_equal(split.x[40:], split.x[:10])
+    assert split.train_rows == 30  # the rows that both files have are not trained on
+    np.testing.assert_array_equal(split.x, np.roll(read(CLEAN).x, -10, axis=0))
 
 
 @given(st.lists(st.integers(-(10**9), 10**9), min_size=1, max_size=8), st.sampled_from([",.", ".,", " ,", "'."]))

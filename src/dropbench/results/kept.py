@@ -27,6 +27,11 @@ def calibration(stored: Stored) -> Calibration | None:
     return Calibration.model_validate(found[0]) if found else None
 
 
+def calibration_table(stored: Stored) -> pd.DataFrame:
+    found = calibration(stored)
+    return pd.DataFrame(found.model_dump(include={"stated", "observed"}) if found else {})
+
+
 class KeptModel:
     """A sweep's choice, trained on all rows, with its preprocessing and scikit-learn's methods.
 
