@@ -165,7 +165,7 @@ class Train(Job[Trained]):
 
 
 def _by_row(feed: Feed, scores: Array) -> dict[str, Array]:
-    """Higher is better in each. `guess` is the log-loss of always giving the classes' shares among the training rows."""
+    """Higher is better in each. `guess` is the log-loss of giving each class its share of the training rows."""
     data = feed.data
     found = {name: np.zeros(scores.shape[:2], np.float32) for name in ("log_loss", "roc_auc", "guess")}
     for index, member in enumerate(feed.members):

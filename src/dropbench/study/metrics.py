@@ -22,7 +22,10 @@ def auc_rows(task: Task, y: Array, scores: Array) -> Array:
     if task == "binary":
         return _against_the_rest(y == 1, scores[:, 0])
     by_class = log_probabilities(task, scores)
-    return sum(_against_the_rest(y == each, by_class[:, each]) for each in present) / len(present)
+    total = np.zeros(len(y))
+    for each in present:
+        total += _against_the_rest(y == each, by_class[:, each])
+    return total / len(present)
 
 
 def _against_the_rest(own: Array, scores: Array) -> Array:
