@@ -13,7 +13,8 @@ from dropbench.adapter import Batch, Trace
 from .network import Network, State, Tensors
 from .operations import Tensor
 
-KEEP_BARRIERS = {"xla_disable_hlo_passes": "cse_barrier_expander"}
+# The first pass would remove the barriers between layers, and the second cannot compile them.
+KEEP_BARRIERS = {"xla_disable_hlo_passes": "cse_barrier_expander,small-while-loop-hoisting"}
 FOR_SPEED = KEEP_BARRIERS | {
     "xla_cpu_copy_insertion_use_region_analysis": True
 }  # finds that weights can be updated in place
