@@ -22,6 +22,7 @@ import dropbench.adapters
 # Importing a job makes it known by name.
 import dropbench.datasets.backbone
 import dropbench.jobs.defaults
+import dropbench.jobs.refitting
 import dropbench.jobs.timing
 import dropbench.jobs.training
 import dropbench.porting.jobs

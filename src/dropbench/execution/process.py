@@ -12,6 +12,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import IO, Any, cast
 
+import numpy as np
+
 from dropbench.errors import JobError, UsageError
 from dropbench.execution.frameworks import Framework
 from dropbench.execution.job import Description, Job, Outcome
@@ -34,6 +36,12 @@ if platform.machine() == "x86_64":  # the default on newer processors, and stack
     ENVIRONMENT["TF_ENABLE_ONEDNN_OPTS"] = os.environ.get("TF_ENABLE_ONEDNN_OPTS", "1")
 
 
+def _kernels(framework: Framework) -> dict[str, str]:
+    """OpenBLAS takes a processor that is newer than itself for one without AVX-512, and is then a third slower."""
+    has_avx512 = "AVX512_SKX" in cast(Any, np).show_config("dicts")["SIMD Extensions"].get("found", ())
+    return {"OPENBLAS_CORETYPE": "SkylakeX"} if has_avx512 and framework.target == "numpy32" else {}
+
+
 class Worker:
     def __init__(self, framework: Framework, patience: float) -> None:
         self.framework, self.patience = framework, patience
@@ -45,7 +53,7 @@ class Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self.log,
-            env=os.environ | ENVIRONMENT,
+            env=_kernels(framework) | os.environ | ENVIRONMENT,
             start_new_session=True,  # Ctrl-C reaches the parent alone, which then ends its workers
         )
         self.outbox: queue.Queue[dict | None] = queue.Queue()

@@ -75,9 +75,6 @@ class Charts:
         dots = mark("point", style | {"size": 70}, x=x, y=number("score", title), fill=told | {"value": "transparent"})
         return chart(table, bars, dots, rule("y", float(self.factor * control)))
 
-    def curves_by_variant(self) -> None:
-        """The learning curves show this now."""
-
     @cached_property
     def curves(self) -> Curves:
         return Curves(self.results, self.name)

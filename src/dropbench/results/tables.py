@@ -15,6 +15,7 @@ from dropbench.jobs.evaluation import CURVE_COLUMNS
 from dropbench.judge.findings import Check, Status
 from dropbench.network import Array, Weights
 from dropbench.results.comparisons import Comparisons
+from dropbench.results.kept import KeptModel, calibration_table
 from dropbench.results.reading import KEYS, Key, Stored
 from dropbench.results.scoring import Scored, kappa, score_models
 from dropbench.results.timings import timing_table
@@ -193,6 +194,16 @@ class Results:
         stored = [found[name] for _, found in self.stored.of_kind("verify", name) if name in found]
         rows = [row for table in stored for row in table["rows"]]
         return pd.DataFrame(rows, columns=stored[0]["columns"] if stored else [])
+
+    @cached_property
+    def model(self) -> KeptModel:
+        """A sweep's choice, trained on all rows. It has `predict` and `predict_proba`."""
+        return KeptModel(self.stored)
+
+    @cached_property
+    def calibration(self) -> pd.DataFrame:
+        """The kept model's stated and observed errors on held-out rows, from the surest fifth to the least sure."""
+        return calibration_table(self.stored)
 
     def weights(self, experiment: str, variant: str | float, framework: str, repeat: int = 0, fold: int = 0) -> Weights:
         """One model's final weights, named '<layer>.<role>'."""

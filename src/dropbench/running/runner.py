@@ -18,6 +18,7 @@ from dropbench.privacy import path_from
 from dropbench.running import rounds
 from dropbench.running.options import Options
 from dropbench.running.progress import Bars
+from dropbench.running.refit import refit_jobs
 from dropbench.running.scheduling import run_jobs
 from dropbench.running.study import Planned, Study, defaults_jobs, prepare, workers_that_fit
 from dropbench.study.data import Dataset
@@ -100,19 +101,13 @@ class Run:
         store.begin(folder, manifest, request.options.overwrite, files, self._inputs())
         for study in self.studies if request.trains else ():
             store.write_data(folder, study.data, built_in=study.experiment.data.path is None)
-        errors = {}
         # Timing comes first, while the workers are fresh, so that their memory owes nothing to other jobs.
-        for outcomes in (self._time(folder), self._work(folder)):
-            with closing(outcomes):
-                for entry, outcome in outcomes:
-                    if isinstance(outcome, JobError):
-                        errors[entry.key] = str(outcome)
-                    elif isinstance(outcome, Exception):
-                        raise outcome
-                    else:
-                        store.write_job(folder, entry.key, outcome)
-        entries = [entry.replace(error=errors.get(entry.key, "")) for entry in manifest.jobs]
-        store.write_manifest(folder, manifest.replace(jobs=entries))
+        manifest = _stored(folder, manifest, self._time(folder), self._work(folder, self.jobs))
+        if request.trains and (refits := refit_jobs(folder, self.studies, list(self.running))):
+            manifest = manifest.replace(jobs=[*manifest.jobs, *(job.entry for job in refits)])
+            store.write_manifest(folder, manifest)
+            self.bars.say("training the choice on all rows")
+            _stored(folder, manifest, self._work(folder, refits))
 
     def _time(self, folder: Path) -> Outcomes:
         for entry, study in self.timings.items():
@@ -124,9 +119,9 @@ class Run:
                 except JobError as error:
                     yield entry, error
 
-    def _work(self, folder: Path) -> Outcomes:
-        pending = [job for job in self.jobs if not store.job_path(folder, job.entry.key).exists()]
-        self.bars.plan(pending, reused=len(self.jobs) - len(pending), folder=folder)
+    def _work(self, folder: Path, jobs: list[Planned]) -> Outcomes:
+        pending = [job for job in jobs if not store.job_path(folder, job.entry.key).exists()]
+        self.bars.plan(pending, reused=len(jobs) - len(pending), folder=folder)
         imports = {framework.label: description.import_seconds for framework, description in self.running.items()}
         for job, outcome in run_jobs(pending, self.workers, self._send, imports):
             self.bars.advance(job, 1)
@@ -164,6 +159,23 @@ class Run:
             data={study.experiment.name: store.DataEntry.of(study.data) for study in self.studies},
             jobs=list(self._entries()),
         )
+
+
+def _stored(folder: Path, manifest: store.Manifest, *stages: Outcomes) -> store.Manifest:
+    """Store each result as it comes, and then the manifest with the errors of the jobs that failed."""
+    errors = {entry.key: entry.error for entry in manifest.jobs}
+    for outcomes in stages:
+        with closing(outcomes):
+            for entry, outcome in outcomes:
+                if isinstance(outcome, JobError):
+                    errors[entry.key] = str(outcome)
+                elif isinstance(outcome, Exception):
+                    raise outcome
+                else:
+                    store.write_job(folder, entry.key, outcome)
+    manifest = manifest.replace(jobs=[entry.replace(error=errors[entry.key]) for entry in manifest.jobs])
+    store.write_manifest(folder, manifest)
+    return manifest
 
 
 def _is_built_in(framework: Framework) -> bool:
