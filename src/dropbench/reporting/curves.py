@@ -4,7 +4,7 @@ from itertools import cycle
 
 import numpy as np
 
-from dropbench.jobs.training import CURVE_ROWS
+from dropbench.jobs.training import CURVE_ROWS, STOPPING_CURVE_ROWS
 from dropbench.reporting.vega import INK, Chart, chart, label, mark, number
 from dropbench.results.tables import Results
 
@@ -44,7 +44,8 @@ class Curves:
         stacks = self.results.stored.stacks()
         tested = next(stack["members"][0]["test_rows"] for key, stack, _ in stacks if key[0] == self.name)
         sizes = {"training": self.experiment.split.train_rows or self.data.rows - tested, "test": tested}
-        return {part: most for (part, size), most in zip(sizes.items(), CURVE_ROWS, strict=True) if size > most}
+        limits = STOPPING_CURVE_ROWS if self.experiment.split.validation else CURVE_ROWS
+        return {part: most for (part, size), most in zip(sizes.items(), limits, strict=True) if size > most}
 
     def chart(self, colours: dict[str, str], measure: str) -> Chart | None:
         rows = self.rows[self.rows.variant.isin(colours)]

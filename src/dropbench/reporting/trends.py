@@ -18,6 +18,15 @@ COMMITS = 40  # the latest, as more would crowd the charts
 NOISY_UNITS = ("seconds", "bytes")
 GAIN_DOUBT = 1.2  # nothing ever measures a gain again, so it must be this much clearer than a loss
 PARITY = "track_parity_error"
+# What these figures are while all is well. A flat line there would say nothing, or seem to be a measurement.
+AT_REST = {
+    PARITY: (
+        PARITY_FLOOR,
+        f"An error under {PARITY_FLOOR:g} of its limit is rounding. Only cases with more are drawn.",
+    ),
+    "track_failed_checks": (0, "Only checks that ever failed are drawn."),
+    "track_inference_violations": (0, "Only cases that ever had one are drawn."),
+}
 
 
 class Commit(NamedTuple):
@@ -72,15 +81,11 @@ class History:
             legend = {"orient": "bottom", "columns": 2, "symbolFillColor": vega.INK}
             lines |= {"strokeDash": vega.label("setting", legend=None), "shape": vega.label("setting", legend=legend)}
         for benchmark, rows in table.groupby("benchmark"):
-            note, charts = "", {}
+            at_rest, note = AT_REST.get(benchmark.rpartition(".")[2], (0, ""))
+            charts = {}
             for case, own in rows.groupby("case"):
-                if benchmark.endswith(PARITY):
-                    note = (
-                        f"Any error under {PARITY_FLOOR:g} of its limit is rounding, and is stored as that figure. "
-                        "A case is drawn only if it ever rose above it."
-                    )
-                    if not (own.value > PARITY_FLOOR).any():
-                        continue
+                if note and not (own.value > at_rest).any():
+                    continue
                 failed = ", ".join(dict.fromkeys(own.commit[own.value.isna()]))
                 charts[f"{case} (failed at {failed})" if failed else case] = _chart(own, lines)
             found.append(Trend(self._title(benchmark), note, charts, bool(rows.worse.any())))
