@@ -36,7 +36,8 @@ def gives_away(column: Array, y: Array, has_classes: bool, rows: Array) -> bool:
         by_chance = len(rows) * (1 - _meeting_chance(ordered))
         return bool(by_chance >= 10 and changes < UNEXPLAINED["classes"] * by_chance)
     ranks = np.searchsorted(np.sort(ordered), ordered)
-    return bool(np.square(np.diff(ranks)).mean() < UNEXPLAINED["quantities"] * 2 * ranks.var())
+    unavoidable = np.square(np.diff(np.sort(ranks))).mean() if len(np.unique(ranks)) > 10 else 0
+    return bool(np.square(np.diff(ranks)).mean() < unavoidable + UNEXPLAINED["quantities"] * 2 * ranks.var())
 
 
 def leak_sample(rows: int) -> Array:

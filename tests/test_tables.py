@@ -67,6 +67,16 @@ SAVED = {
     "header twice": "\n".join([HEADER, *ROWS[:9], HEADER, *ROWS[9:]]),
     "units": "\n".join([HEADER, "(mm),,years,", *ROWS]),
     "total": CLEAN + "Total,,12,\n",
+    "rupees": TABLE.assign(size=TABLE["size"].map("₹{:,.2f}".format)).to_csv(index=False),
+    "currency codes": TABLE.assign(size=TABLE["size"].map("CHF {:.2f}".format)).to_csv(index=False),
+    "units in the cells": TABLE.assign(size=TABLE["size"].map("{} m²".format)).to_csv(index=False),
+    "units without a header": TABLE.assign(size=TABLE["size"].map("{}kg".format)).to_csv(index=False, header=False),
+    "an open quote": CLEAN.replace("Zürich", '"Zürich').replace("Lyon", '"Lyon').replace("Malmö", '"Malmö'),
+    "spaces before quotes": CLEAN.replace(",", ", ").replace("Lyon", '"Lyon, FR"'),
+    "line breaks in cells": CLEAN.replace("Lyon", '"Lyon\nFR"'),
+    "mostly numeric identifiers": TABLE.set_axis([f"{'Q/7 ' * (n < 3)}{n * 7919}" for n in range(40)]).to_csv(
+        index_label="booking"
+    ),
     "no target": CLEAN + "1.5,Lyon,0.5,\n",
 }
 
@@ -104,9 +114,12 @@ def test_other_formats_give_the_same_data():
         ("a;b\n" + "1,234;x\n2,500;y\n" * 9, {}, "--decimal"),
         (CLEAN.replace("age", "size", 1), {}, "two columns are called 'size'"),
         (CLEAN, {"task": "regression"}, "not numeric"),
+        (CLEAN.replace("Lyon", '"Lyon, FR"').replace("Malmö", '"Malmö', 1), {}, "quotation mark that is not closed"),
+        ("a\n1\n2\n", {}, "one column"),
+        (CLEAN, {"test": "table.csv"}, "every training row is among the test rows"),
         (b"\x89PNG\0\0\0", {}, "not a table"),
     ],
-    ids=range(12),
+    ids=lambda value: "",
 )
 def test_bad_input_names_its_cause(content, options, message):
     with pytest.raises(UsageError, match=re.escape(message)):
@@ -129,6 +142,89 @@ def test_a_table_past_the_limit_is_refused_unread():
 def test_copies_of_a_row_stay_together():
     groups = read(CLEAN + ROWS[3]).groups
     assert (groups[3] == groups[40], len(set(groups))) == (True, 40)
+
+
+def with_target(values, **options):
+    return read(pd.DataFrame({"a": np.sin(np.arange(len(values))), "y": values}).to_csv(index=False), **options)
+
+
+@pytest.mark.parametrize(
+    ("labels", "options", "classes"),
+    [
+        (["APAC", "EU", "NA"], {}, ("APAC", "EU", "NA")),
+        (["Cl", "K", "Na"], {}, ("Cl", "K", "Na")),
+        (["Asia", "Europe", "NA", ""], {}, ("Asia", "Europe", "NA")),
+        (["Asia", "Europe", "NA"], {"keep": ["y"]}, ("Asia", "Europe", "NA")),
+        (["no", "yes", "NA"], {}, ("no", "yes")),
+        (["NO", "YES", "NA"], {}, ("NO", "YES")),
+        (["01", "02"], {}, ("01", "02")),
+        (["1 star", "2 stars"], {}, ("1 star", "2 stars")),
+    ],
+)
+def test_classes_keep_their_names(labels, options, classes):
+    assert with_target(labels * 9, **options).encoding.labels == classes
+
+
+def test_a_count_is_a_quantity_and_a_rare_class_is_a_class():
+    rooms = np.random.default_rng(0).poisson(5, 300)
+    assert with_target(rooms).task == "regression"
+    assert "--task" in with_target(rooms).notes[1]
+    assert with_target(rooms, task="classification").task == "multiclass"
+    assert with_target([0, 1] * 40 + [2, 2]).classes == ("0", "1", "2")
+
+
+def test_codes_can_be_declared_categories():
+    text = pd.DataFrame({"store": np.arange(60) * 7 % 5, "y": np.sin(np.arange(60))}).to_csv(index=False)
+    assert read(text).columns == {"store": "numbers", "y": "the target"}
+    assert read(text, categorical=["store"]).x.shape == (60, 5)
+
+
+@pytest.mark.parametrize(
+    ("attribute", "cells"),
+    [
+        ("{dry,'light rain'}", ["0.5,dry,y", "1.5,'light rain',n"]),
+        ("{clay, loam}", ["0.5, clay, y ", " 1.5, loam, n"]),
+        ("{Bonn,Köln}", ["0.5,Bonn,y", "1.5,Köln,n"]),
+        ("string", ["0.5,one,y", "1.5,'two, three',n"]),
+        ("integer", ["{0 0.5}", "{0 1.5, 1 1, 2 n}"]),
+    ],
+)
+def test_arff(attribute, cells):
+    header = ["@relation r", "@attribute a numeric", f"@attribute b {attribute}", "@attribute c {y,n}", "@data"]
+    dataset = read("\n".join(header + cells * 5), "table.arff")
+    np.testing.assert_array_equal(dataset.x, [[0.5, 0], [1.5, 1]] * 5)
+    assert (dataset.classes, dataset.y.tolist()) == (("n", "y"), [1, 0] * 5)
+
+
+@pytest.mark.parametrize("form", ["%Y-%m-%d", "%d/%m/%Y", "%m/%d/%y", "%d.%m.%Y %H:%M", "%b %d, %Y", "%Y-%m", "%Y%m%d"])
+def test_dates_order_the_rows(form):
+    order = np.random.default_rng(0).permutation(40)
+    days = pd.date_range("2019-11-05", periods=40, freq="33D")[order].strftime(form)
+    np.testing.assert_array_equal(read(TABLE.set_axis(days).to_csv(index_label="date")).times, order)
+
+
+def test_ranges_are_no_dates():
+    assert read(TABLE.assign(town=["10-19", "20-29"] * 20).to_csv(index=False)).columns["town"] == "categories"
+
+
+def test_few_cases_that_recur_are_no_copies():
+    random = np.random.default_rng(0)
+    table = pd.DataFrame(random.integers(3, size=(500, 3))).add_prefix("answer")
+    assert read(table.assign(y=table.sum(axis=1) > 3).to_csv(index=False)).copies is None
+    assert len(set(read("\n".join([HEADER, *ROWS * 10])).copies)) == 40
+
+
+@pytest.mark.parametrize("kind", ["normal", "exponential", "lognormal", "poisson"])
+def test_ordinary_columns_raise_no_warning(kind):
+    random = np.random.default_rng(0)
+    table = pd.DataFrame(getattr(random, kind)(size=(100, 2)), columns=["a", "b"])
+    table["y"] = table.a + random.normal(size=100) > table.a.median()
+    assert read(table.sort_values("y").to_csv(index=False)).warnings == ()
+
+
+def test_a_column_that_gives_a_quantity_away_is_named():
+    table = TABLE.assign(label=np.exp(TABLE["size"] / 2000))
+    assert "given away by the column 'size'" in read(table.to_csv(index=False)).warnings[0]
 
 
 def test_target_group_and_test_file():

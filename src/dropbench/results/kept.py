@@ -83,7 +83,7 @@ class KeptModel:
             names = [f"probability_{name}" for name in self.class_names]
             columns |= dict(zip(names, self.fitted.probabilities(scores).T, strict=True))
         if samples and self.calibration:
-            columns |= doubt(self.sampler, x, predicted, samples, self.calibration.noise)._asdict()
+            columns |= doubt(self.sampler, x, predicted, samples, self.calibration.residual)._asdict()
         return pd.DataFrame(columns, index=rows.index if isinstance(rows, pd.DataFrame) else None)
 
     def _labelled(self, predicted: Array) -> Array:

@@ -8,12 +8,13 @@ import numpy as np
 from dropbench.execution.frameworks import Framework
 from dropbench.jobs.refitting import Refit
 from dropbench.jobs.training import sample
+from dropbench.network import Array
 from dropbench.privacy import path_from
 from dropbench.results.comparisons import Choice
 from dropbench.results.tables import Results
 from dropbench.running import estimates
 from dropbench.running.study import Planned, Study
-from dropbench.study.fitted import Calibration, Fitted, doubt
+from dropbench.study.fitted import Calibration, Fitted, Residual, doubt
 
 CALIBRATION_ROWS, CALIBRATION_FOLDS = 2000, 20
 SAMPLES = 30
@@ -52,24 +53,24 @@ def _job(results: Results, study: Study, choice: Choice, variant: str) -> Refit:
 def _calibration(results: Results, study: Study, choice: Choice) -> Calibration:
     """The first repeat's models do to their test rows what `predict --samples` does to new ones."""
 
-    def of_fold(variant: str, fold: int) -> Fitted:
-        key = study.experiment.name, variant, choice.framework
-        return Fitted.of_stack(*results.stored.find_model(key, 0, fold, "model", "weights", "scaling", "members"))
-
     data, splits = study.data, study.splits
     folds = min(splits.folds, CALIBRATION_FOLDS)
-    most = CALIBRATION_ROWS // folds
-    stated, errors, noises = [], [], []
-    for fold in range(folds):
-        winner, sampler, noise = of_fold(choice.winner, fold), of_fold(str(choice.sampler), fold), 0.0
-        if not data.classes:
-            rows = sample(splits.validation((0, fold)), most, study.seed)
-            predicted = winner.predicted(winner.scores(data.x[rows]))
-            shown = np.square(doubt(sampler, data.x[rows], predicted, SAMPLES).spread).mean()
-            noise = np.sqrt(max(np.square(predicted - data.y[rows]).mean() - shown, 0))
-        rows = sample(splits.member((0, fold)).test, most, study.seed)
+
+    def tried(fold: int, rows: Array, residual: Residual) -> tuple[Array, Array, Array]:
+        """The uncertainty, the spread and the error of each row."""
+        keys = [(study.experiment.name, str(each), choice.framework) for each in (choice.winner, choice.sampler)]
+        parts = "model", "weights", "scaling", "members"
+        winner, sampler = (Fitted.of_stack(*results.stored.find_model(key, 0, fold, *parts)) for key in keys)
+        rows = sample(rows, CALIBRATION_ROWS // folds, study.seed)
         predicted = winner.predicted(winner.scores(data.x[rows]))
-        stated.append(doubt(sampler, data.x[rows], predicted, SAMPLES, noise).uncertainty)
-        errors.append(predicted != data.y[rows] if data.classes else predicted - data.y[rows])
-        noises.append(noise)
-    return Calibration.of(np.concatenate(stated), np.concatenate(errors), noises)
+        errors = predicted != data.y[rows] if data.classes else predicted - data.y[rows]
+        return *doubt(sampler, data.x[rows], predicted, SAMPLES, residual), errors
+
+    tested = []
+    for fold in range(folds):
+        residual = Residual()
+        if not data.classes:
+            residual = Residual.fitted(*tried(fold, splits.validation((0, fold)), residual)[1:])
+        tested.append(tried(fold, splits.member((0, fold)).test, residual))
+    uncertainty, spread, errors = map(np.concatenate, zip(*tested, strict=True))
+    return Calibration.of(uncertainty, errors, Residual() if data.classes else Residual.fitted(spread, errors))

@@ -67,15 +67,29 @@ class Doubt(NamedTuple):
     spread: Array  # the standard deviation between samples, of that class's probability or of the quantity
 
 
-def doubt(sampler: Fitted, x: Array, predicted: Array, samples: int, noise: float = 0.0) -> Doubt:
-    """How sure `sampler`, with its dropout on, is of these predictions. `noise` is the error that no sample shows."""
+class Residual(Frozen):
+    """Of a regression: what brings the spread between samples to the size of the errors."""
+
+    noise: float = 0.0  # the error that no sample shows
+    shrink: float = 1.0  # below 1 where the samples spread more widely than the errors do
+
+    @classmethod
+    def fitted(cls, spread: Array, errors: Array) -> Self:
+        shown, seen = _root_mean_square(spread), _root_mean_square(errors)
+        return cls(shrink=seen / shown) if shown > seen else cls(noise=(seen**2 - shown**2) ** 0.5)
+
+
+def doubt(sampler: Fitted, x: Array, predicted: Array, samples: int, residual: Residual) -> Doubt:
+    """How sure `sampler`, with its dropout on, is of these predictions."""
     total, squares = np.zeros(len(x)), np.zeros(len(x))
     for values in _sampled(sampler, x, predicted, samples):
         total += values
         squares += np.square(values)
     mean = total / samples
     spread = np.sqrt(np.maximum(squares / samples - np.square(mean), 0) * samples / (samples - 1))
-    return Doubt(np.hypot(spread, noise) if sampler.model.task == "regression" else 1 - mean, spread)
+    if sampler.model.task == "regression":
+        return Doubt(np.hypot(residual.shrink * spread, residual.noise), spread)
+    return Doubt(1 - mean, spread)
 
 
 def _sampled(sampler: Fitted, x: Array, predicted: Array, samples: int) -> Iterator[Array]:
@@ -94,11 +108,11 @@ class Calibration(Frozen):
     rows: int
     stated: list[float]  # the share of wrong classes, or the root mean squared error
     observed: list[float]
-    noise: float = 0.0
+    residual: Residual
     covered: float | None = None  # of a regression: the share of rows within two uncertainties
 
     @classmethod
-    def of(cls, uncertainty: Array, errors: Array, noises: list[float]) -> Self:
+    def of(cls, uncertainty: Array, errors: Array, residual: Residual) -> Self:
         """`errors` are true for a wrong class, or the differences from the true quantities."""
         groups = np.array_split(np.argsort(uncertainty), min(GROUPS, len(errors)))
         average: Any = np.mean if errors.dtype == bool else _root_mean_square
@@ -106,10 +120,10 @@ class Calibration(Frozen):
             rows=len(errors),
             stated=[average(uncertainty[rows]) for rows in groups],
             observed=[average(errors[rows]) for rows in groups],
-            noise=_root_mean_square(noises),
+            residual=residual,
             covered=None if errors.dtype == bool else np.mean(np.abs(errors) <= 2 * uncertainty),
         )
 
 
-def _root_mean_square(values: Array | list[float]) -> float:
+def _root_mean_square(values: Array) -> float:
     return float(np.sqrt(np.square(values).mean()))
