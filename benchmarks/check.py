@@ -1,54 +1,70 @@
 """Exit 1 if HEAD is worse than a base commit, with a `worse:` line for each regression. Usage: check.py BASE"""
 
+import json
+import math
+import os
 import subprocess
 import sys
 import time
-from pathlib import Path
+from collections.abc import Iterator
 
 import pandas as pd
 
 from dropbench.reporting.history import DEFAULT_FOLDER, read_history
+from dropbench.results.regressions import is_worse
 
-# A value is worse if it passes the base's by this factor and by this amount. The first name that matches counts.
-THRESHOLDS = {
-    "test_error": (1.1, 0.01),
-    "inference_violations": (1, 0),
-    "parity_error": (1, 0.5),  # from the floor to the limit
-    "training_step_time": (1.25, 0),
-    "peak_memory": (1.25, 0),
-    "import_time": (1.5, 0.5),
-    "command_time": (1.5, 0.2),
-    "build_time": (2, 0.05),
-    "": (1.5, 0),
-}
+PROFILE = os.environ.get("DROPBENCH_PROFILE", "fast")
+# What is wrong comes before what is slow.
+ORDER = ("track_failed_checks", "track_inference_violations", "track_parity_error", "track_test_error")
 NOISY_UNITS = ("seconds", "bytes")
 REUSE_SECONDS = 3600  # for which the base's figures stand; a slowdown is always confirmed by measuring both again
 KEY = ["benchmark", "framework", "case", "environment", "unit"]
 
 
-def measure(commit: str, reuse_seconds: float = 0) -> pd.Series:
-    """Each benchmark's value, with NaN where it failed."""
-
-    def written_since(moment: float) -> list[Path]:
-        return [file for file in DEFAULT_FOLDER.glob(f"*/{commit[:8]}-*.json") if file.stat().st_mtime >= moment]
-
-    now = time.time()
-    if not written_since(now - reuse_seconds):
-        subprocess.run(["asv", "run", "--show-stderr", f"{commit}^!"], stdout=sys.stderr)
-    if not (fresh := written_since(now - reuse_seconds)):
-        sys.exit(f"asv measured nothing for {commit[:8]}; see above")
+def stored(commit: str, since: float) -> pd.Series:
+    """This profile's values from the files written since that moment, with NaN where a benchmark failed."""
+    files = [file for file in DEFAULT_FOLDER.glob(f"*/{commit[:8]}-*.json") if file.stat().st_mtime >= since]
+    if not files:
+        return pd.Series(dtype=float)
+    # A file's name does not tell its environment: asv hashes a name of 128 characters or more.
+    places = [(file.parent.name, json.loads(file.read_text())["env_name"]) for file in files]
     table = read_history(DEFAULT_FOLDER)
-    own = (table.commit == commit[:7]) & table.machine.isin([file.parent.name for file in fresh])
-    return table[own & table.environment.isin([file.stem[9:] for file in fresh])].set_index(KEY).value
+    own = (table.commit == commit[:7]) & table.benchmark.str.contains(f".{PROFILE.title()}.", regex=False)
+    return table[own & table.set_index(["machine", "environment"]).index.isin(places)].set_index(KEY).value
+
+
+def measure(commit: str) -> pd.Series:
+    started = time.time()
+    subprocess.run(["asv", "run", "--show-stderr", f"{commit}^!"], stdout=sys.stderr)
+    if (found := stored(commit, started)).empty:
+        sys.exit(f"asv measured nothing for {commit[:8]}; see above")
+    return found
 
 
 def regressions(base: pd.Series, head: pd.Series) -> list[tuple]:
-    def worse(key: tuple) -> bool:
-        factor, amount = next(THRESHOLDS[name] for name in THRESHOLDS if name in key[0])
-        old, new = base.get(key, float("nan")), head.get(key, float("nan"))
-        return pd.isna(new) or (new > factor * old and new > old + amount)
+    """Failed checks first. The figures that a failure voided come last."""
 
-    return [key for key in head.index.union(base.index) if worse(key)]
+    def place(key: tuple) -> tuple[bool, int]:
+        name = key[0].rpartition(".")[2]
+        return pd.isna(head.get(key)), ORDER.index(name) if name in ORDER else len(ORDER)
+
+    keys = head.index.union(base.index)
+    return sorted(
+        (key for key in keys if is_worse(key[0], base.get(key, math.nan), head.get(key, math.nan))), key=place
+    )
+
+
+def lines(base: pd.Series, head: pd.Series, worse: list[tuple]) -> Iterator[str]:
+    failing = {key[1] for key in worse if key[0].endswith(ORDER[0])}
+    for key in worse:
+        benchmark, framework, case, *_ = key
+        old, new = ("failed" if pd.isna(value := side.get(key)) else f"{value:.4g}" for side in (base, head))
+        note = ""
+        if benchmark.endswith(ORDER[0]) and new != "failed":
+            note = f" ({framework} does not pass the check {case})"
+        elif new == "failed" and framework in failing:
+            note = " (voided by a failed check)"
+        yield f"worse: {benchmark}({', '.join(filter(None, (framework, case)))}) {old} -> {new}{note}"
 
 
 def main(base_name: str) -> int:
@@ -57,8 +73,8 @@ def main(base_name: str) -> int:
         print(f"BASE: git knows no commit {base_name!r}", file=sys.stderr)
         return 2
     commits = found.stdout.split()
-    base = measure(commits[0], REUSE_SECONDS)
-    if base.isna().all():  # nothing usable was stored, as after a change of profile
+    base = stored(commits[0], time.time() - REUSE_SECONDS)
+    if base.isna().all():  # nothing usable was stored
         base = measure(commits[0])
     head = measure(commits[1])
     if base.isna().all():
@@ -71,9 +87,8 @@ def main(base_name: str) -> int:
             break
         base, head = (measure(commits[0]), head) if side == "base" else (base, measure(commits[1]))
         worse = [key for key in regressions(base, head) if key in worse]
-    for key in worse:
-        old, new = ("failed" if pd.isna(value := side.get(key)) else f"{value:.4g}" for side in (base, head))
-        print(f"worse: {key[0]}({', '.join(filter(None, key[1:3]))}) {old} -> {new}")
+    for line in lines(base, head, worse):
+        print(line)
     if not worse:
         print(f"HEAD is no worse than {base_name} in any of {len(head)} values.")
     return int(bool(worse))

@@ -3,27 +3,29 @@
 import argparse
 import json
 import os
+import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
-from itertools import pairwise
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from subprocess import PIPE, TimeoutExpired
 from tempfile import TemporaryDirectory
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
+import platformdirs
 import psutil
 from plain.common import CASES
 
 import dropbench
-from dropbench.execution.process import ENVIRONMENT
 
 FRAMEWORKS = ("torch", "keras", "mxnet")
 SONAR = [case for case in CASES if case.startswith("sonar")]
 EXPORT_AN_MXNET_MODEL = """
+import shutil
 import sys
 from dropbench.adapters.mxnet.adapter import mx
 nn = mx.gluon.nn
@@ -34,6 +36,7 @@ model.hybridize()
 model(mx.nd.zeros((1, 784)))
 model.export(sys.argv[1])
 """
+MNIST = [case for case in CASES if case.startswith("mnist")]
 Lines = Iterator[str]
 
 
@@ -46,10 +49,10 @@ class Cost(NamedTuple):
         return f"{self.seconds:.1f} s and {self.bytes / 1e9:.2f} GB"
 
 
-def timed(*arguments: object, environment: dict[str, str] | None = None) -> Cost:
+def timed(*arguments: object, environment: dict[str, str] | None = None, python: str = sys.executable) -> Cost:
     """The cost of a whole Python process."""
     peak, start = 0, perf_counter()
-    command = [sys.executable, *map(str, arguments)]
+    command = [python, *map(str, arguments)]
     process = psutil.Popen(command, env=os.environ | (environment or {}), stdout=PIPE, stderr=PIPE, text=True)
     while True:
         try:
@@ -73,11 +76,21 @@ def ours(*arguments: object) -> float:
     return command("run", *arguments, "--no-timing").seconds
 
 
-def plain(framework: str, *arguments: object, environment: dict[str, str] | None = None) -> tuple[float, dict]:
+def plain(framework: str, *arguments: object, **how: Any) -> tuple[float, dict]:
     """The whole process, plus what a `--part` run works out for the epochs and models that it left out."""
-    cost = timed(Path(__file__).parent / "plain" / f"plain_{framework}.py", *arguments, environment=environment)
+    cost = timed(Path(__file__).parent / "plain" / f"plain_{framework}.py", *arguments, **how)
     found = json.loads(cost.output.splitlines()[-1])
     return cost.seconds + found["untimed_seconds"], found
+
+
+@contextmanager
+def nothing_compiled() -> Iterator[dict[str, str]]:
+    """dropbench finds no program in its cache. Gives the settings for JAX by hand to keep an empty cache of its own."""
+    with TemporaryDirectory() as folder, patch.dict(os.environ):
+        kept, os.environ["XDG_CACHE_HOME"] = platformdirs.user_cache_path("dropbench"), folder
+        for script in kept.glob("vega-*.js"):  # bundled once, at the first report on a machine
+            shutil.copy(script, platformdirs.user_cache_path("dropbench", ensure_exists=True))
+        yield {"JAX_COMPILATION_CACHE_DIR": f"{folder}/peer", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
 
 
 def table(folder: str, rows: int, features: int) -> Path:
@@ -86,45 +99,67 @@ def table(folder: str, rows: int, features: int) -> Path:
     return path
 
 
-def line(work: str, theirs: float, own: float, target: float, part: bool) -> str:
-    note = " (worked out from a part)" * part
-    return f"{work}: {theirs:.1f} s{note} against {own:.1f} s = {theirs / own:.2f}x; target {target:g}x"
+def line(work: str, theirs: float, own: float, target: float | None = None) -> str:
+    return f"{work}: {theirs:.1f} s against {own:.1f} s = {theirs / own:.2f}x" + (
+        f"; target {target:g}x" if target else ""
+    )
 
 
-def study(part: list[str]) -> Lines:
+def against_jax(work: str, cases: list[str], repeats: int, python: str) -> Lines:
+    """Each side runs twice. The second time, both find their compiled programs in a cache."""
+    peer, own = (
+        (*cases, "--repeats", repeats),
+        (cases[0].partition("/")[0], "--repeats", repeats, "--frameworks", "jax"),
+    )
+    with nothing_compiled() as cache:
+        theirs, found = plain("jax", *peer, python=python, environment=cache)
+        yield line(f"{work}, JAX {found['version']} by hand", theirs, first := ours(*own), 1.5)
+        yield line(
+            "  run again, with both caches filled", plain("jax", *peer, python=python, environment=cache)[0], ours(*own)
+        )
+    yield line(
+        "  the first run, if the peer puts each variant on a thread",
+        plain("jax", *peer, "--threads", python=python)[0],
+        first,
+    )
+
+
+def sonar(options: argparse.Namespace) -> Lines:
+    return against_jax("Sonar, 300 models", SONAR, 10, options.jax)
+
+
+def mnist(options: argparse.Namespace) -> Lines:
+    return against_jax("MNIST, both variants", MNIST, 1, options.jax)
+
+
+def ensemble(_: argparse.Namespace) -> Lines:
+    theirs, own = (
+        plain("torch", *SONAR, "--repeats", 10, "--fast")[0],
+        ours("sonar", "--repeats", 10, "--frameworks", "torch"),
+    )
+    yield line("Sonar, 300 models, PyTorch's vmap ensemble", theirs, own, 2)
+
+
+def study(options: argparse.Namespace) -> Lines:
+    part, note = ([], "") if options.whole else (["--part"], " (worked out from a part)")
     theirs = sum(plain(framework, *CASES, *part)[0] for framework in FRAMEWORKS)
-    yield line("All experiments, one repeat, plain scripts", theirs, ours("--repeats", 1), 15, bool(part))
+    yield line(f"All experiments, one repeat, plain scripts{note}", theirs, ours("--repeats", 1), 10)
 
 
-def stacks(part: list[str]) -> Lines:
-    paths = ("torch", "vmap", 2), ("keras", "steps_per_execution", 100), ("mxnet", "hybridize", 10)
-    for framework, path, target in paths:
-        theirs, found = plain(framework, *SONAR, "--repeats", 10, "--fast", *part)
+def stacks(options: argparse.Namespace) -> Lines:
+    part, note = ([], "") if options.whole else (["--part"], " (worked out from a part)")
+    for framework, path in (("keras", "steps_per_execution"), ("mxnet", "hybridize")):
+        theirs = plain(framework, *SONAR, "--repeats", 10, "--fast", *part)[0]
         own = ours("sonar", "--repeats", 10, "--frameworks", framework)
-        yield line(f"Sonar, 300 models, {framework} with {path}", theirs, own, target, found["untimed_seconds"] > 0)
+        yield line(f"Sonar, 300 models, {framework} with {path}{note}", theirs, own)
 
 
-def arithmetic(_: list[str]) -> Lines:
-    mnist = dropbench.load_experiment("mnist")
-    mnist = mnist.replace(training=mnist.training.replace(epochs=1))
-    with TemporaryDirectory() as folder:
-        timings = dropbench.run(mnist, timing="all", out=folder).timings
-    widths, rows = CASES["mnist/baseline"].widths, CASES["mnist/baseline"].batch_size
-    products = [inputs * units for inputs, units in pairwise(widths)]
-    flops = 2 * rows * (3 * sum(products) - products[0])  # the inputs need no gradient
-    one_thread = ENVIRONMENT | {"TF_NUM_INTRAOP_THREADS": "1", "TF_NUM_INTEROP_THREADS": "1"}
-    for framework, own in timings.groupby("framework", sort=False):
-        rate = plain(str(framework), environment=one_thread)[1]["product_flops"]
-        shares = ", ".join(f"{row.variant} {flops / row.step_seconds / rate:.0%}" for row in own.itertuples())
-        yield f"One MNIST model, {framework}, of its own {rate / 1e9:.0f} GFLOP/s on one thread: {shares}; target 60%"
-
-
-def workers(_: list[str]) -> Lines:
+def workers(_: argparse.Namespace) -> Lines:
     one, two = (ours("--repeats", 1, "--jobs", jobs) for jobs in (1, 2))
-    yield line("All experiments, one repeat, 1 worker against 2", one, two, 1.8, False)
+    yield line("All experiments, one repeat, 1 worker against 2", one, two)
 
 
-def shapes(_: list[str]) -> Lines:
+def shapes(_: argparse.Namespace) -> Lines:
     """Networks that nothing was tuned on."""
     variants = {
         "wide": {"network": {"hidden": [4096]}},
@@ -136,13 +171,15 @@ def shapes(_: list[str]) -> Lines:
     fields = {"name": "shapes", "data": {"source": "mnist"}, "split": {"train_rows": 8192, "test_rows": 1000}}
     fields |= {"network": {"hidden": [128, 64], "dropout": 0.3}, "training": {"epochs": 1, "batch_size": 128}}
     with TemporaryDirectory() as folder:
-        results = dropbench.run(dropbench.Experiment(**fields, variants=variants), timing="all", out=folder)
-        for variant, own in results.timings.groupby("variant", sort=False):
+        results = dropbench.run(
+            dropbench.Experiment(**fields, variants=variants), frameworks=[*FRAMEWORKS, "jax"], timing="all", out=folder
+        )
+        for (variant, loop), own in results.timings.groupby(["variant", "loop"], sort=False):
             times = (f"{row.framework} {1e3 * row.step_seconds:.2f} ({row.parity})" for row in own.itertuples())
-            yield f"Milliseconds a step, {variant}: {', '.join(times)}"
+            yield f"Milliseconds a step, {variant}, {loop}: {', '.join(times)}"
 
 
-def growth(_: list[str]) -> Lines:
+def growth(_: argparse.Namespace) -> Lines:
     options = "--frameworks", "torch", "--no-timing"
     with TemporaryDirectory() as folder:
         tables = (table(folder, rows, 10) for rows in (100_000, 1_000_000))
@@ -159,11 +196,12 @@ def growth(_: list[str]) -> Lines:
         yield f"From {work}: {small} to {large} = {large.seconds / small.seconds:.1f}x the time; at most 11x"
 
 
-def commands(_: list[str]) -> Lines:
+def commands(_: argparse.Namespace) -> Lines:
     with TemporaryDirectory() as folder:
         yield f"run: {command('run', out=Path(folder, 'run'))}"
         yield f"report on that run: {timed('-m', 'dropbench', 'report', Path(folder, 'run'))}"
         yield f"run --quick: {command('run', '--quick')}"
+        yield f"time: {command('time')}"
         yield f"verify: {command('verify')}"
         yield f"sweep on 1,000 rows of 20 features: {command('sweep', table(folder, 1000, 20))}"
         timed("-c", EXPORT_AN_MXNET_MODEL, Path(folder, "net"))
@@ -173,11 +211,17 @@ def commands(_: list[str]) -> Lines:
 
 
 if __name__ == "__main__":
-    comparisons = {each.__name__: each for each in (study, stacks, arithmetic, workers, shapes, growth, commands)}
+    targets = (sonar, mnist, ensemble, study)
+    comparisons = {each.__name__: each for each in (*targets, stacks, workers, shapes, growth, commands)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("comparisons", nargs="*", help=f"of {', '.join(comparisons)} (default: all)")
-    parser.add_argument("--whole", action="store_true", help="run the other side to its end, which takes about an hour")
+    parser.add_argument("comparisons", nargs="*", help=f"of {', '.join(comparisons)} (default: the first four)")
+    parser.add_argument("--whole", action="store_true", help="run the plain scripts to their end")
+    parser.add_argument(
+        "--jax", metavar="PYTHON", default=sys.executable, help="has the newest JAX, optax and scikit-learn"
+    )
     options = parser.parse_args()
-    for name in options.comparisons or comparisons:
-        for text in comparisons[name]([] if options.whole else ["--part"]):
+    if unknown := set(options.comparisons) - set(comparisons):
+        parser.error(f"no comparison {unknown.pop()!r}; choose from {', '.join(comparisons)}")
+    for comparison in map(comparisons.get, options.comparisons) if options.comparisons else targets:
+        for text in comparison(options):
             print(text, flush=True)

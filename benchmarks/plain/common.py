@@ -3,14 +3,17 @@
 import argparse
 import json
 from collections.abc import Callable, Iterator
+from functools import cache
 from itertools import islice
 from pathlib import Path
+from threading import Lock
 from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
 
 DATA = Path(__file__).parent.parent.parent / "datasets"
+LOADING = Lock()
 
 
 class Setting(NamedTuple):
@@ -41,6 +44,12 @@ CASES = {
 
 def splits(case: str, repeats: int) -> list[tuple[np.ndarray, ...]]:
     """For each model: training inputs and targets, then test inputs and targets."""
+    with LOADING:
+        return _splits(case.partition("/")[0], repeats)
+
+
+@cache
+def _splits(case: str, repeats: int) -> list[tuple[np.ndarray, ...]]:
     if case.startswith("mnist"):
         parts = np.load(DATA / "mnist.npz")
         x_train, x_test = (parts[name].reshape(-1, 784).astype(np.float32) / 255 for name in ("x_train", "x_test"))
@@ -63,17 +72,15 @@ def accuracy(scores: np.ndarray, y: np.ndarray) -> float:
     return float(np.mean(scores.argmax(-1) == y if scores.shape[-1] > 1 else (scores > 0) == y))
 
 
-def main(
-    train: Callable[..., float], matrix_product: Callable[[int], Callable[[], object]], together: Callable | None = None
-) -> None:
+def main(train: Callable[..., float], together: Callable | None = None) -> None:
     """`train(setting, split, fast, epoch_ended)` trains one model; `together(setting, splits)` trains all at once."""
     parser = argparse.ArgumentParser()
-    parser.add_argument("cases", nargs="*")
+    parser.add_argument("cases", nargs="+")
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--fast", action="store_true", help="take the framework's documented fast path")
     parser.add_argument("--part", action="store_true", help="train two models for a few epochs, and work out the rest")
     options = parser.parse_args()
-    found: dict = {"untimed_seconds": 0.0, "step_seconds": {}, "accuracy": {}}
+    found: dict = {"untimed_seconds": 0.0, "accuracy": {}}
     for case in options.cases:
         setting, every = CASES[case], splits(case, options.repeats)
         if options.fast and together:
@@ -85,10 +92,7 @@ def main(
         # The last model is the one that counts for the rest, as the first also pays for warming up.
         missing_epochs = (setting.epochs - timed.epochs) * len(every)
         found["untimed_seconds"] += (len(every) - len(models)) * whole[-1] + missing_epochs * epoch[-1]
-        found["step_seconds"][case] = epoch[-1] / -(-len(every[0][0]) // setting.batch_size)
         found["accuracy"][case] = float(np.mean(scores))
-    if not options.cases:
-        found["product_flops"] = _product_rate(matrix_product)
     print(json.dumps(found))
 
 
@@ -100,12 +104,3 @@ def _models(
         start, ends = perf_counter(), []
         score = train(setting, split, fast, lambda ends=ends: ends.append(perf_counter()))
         yield score, perf_counter() - start, float(np.median(np.diff(ends)))
-
-
-def _product_rate(matrix_product: Callable[[int], Callable[[], object]], size: int = 1024) -> float:
-    multiply, times = matrix_product(size), []
-    for _ in range(12):
-        start = perf_counter()
-        multiply()
-        times.append(perf_counter() - start)
-    return 2 * size**3 / float(np.median(times[2:]))

@@ -27,10 +27,5 @@ def train(setting: Setting, split: tuple, fast: bool, epoch_ended: Callable[[], 
     return accuracy(model(x_test).numpy(), y_test)
 
 
-def matrix_product(size: int) -> Callable[[], object]:
-    a, b = (keras.random.normal((size, size)) for _ in range(2))
-    return lambda: keras.ops.matmul(a, b)
-
-
 if __name__ == "__main__":
-    main(train, matrix_product)
+    main(train)

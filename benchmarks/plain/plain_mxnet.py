@@ -43,11 +43,5 @@ def train(setting: Setting, split: tuple, fast: bool, epoch_ended: Callable[[], 
     return accuracy(model(x_test).asnumpy(), split[3])
 
 
-def matrix_product(size: int) -> Callable[[], object]:
-    # The dense layer's operator runs on oneDNN, and is faster than `dot`.
-    a, b = nd.random.normal(shape=(2, size, size))
-    return lambda: nd.FullyConnected(a, b, num_hidden=size, no_bias=True).wait_to_read()
-
-
 if __name__ == "__main__":
-    main(train, matrix_product)
+    main(train)

@@ -61,10 +61,5 @@ def together(setting: Setting, splits: list[tuple]) -> float:
         return accuracy(ensemble(parameters, x_test).numpy(), y_test.numpy())
 
 
-def matrix_product(size: int) -> Callable[[], object]:
-    a, b = torch.randn(2, size, size)
-    return lambda: a @ b
-
-
 if __name__ == "__main__":
-    main(train, matrix_product, together)
+    main(train, together)

@@ -5,22 +5,27 @@ of `full`, on the short training of `fast`.
 """
 
 import hashlib
-import json
+import math
 import os
 import subprocess
 import sys
+from importlib.metadata import entry_points
 from pathlib import Path
 from time import perf_counter
 
 PROFILE = os.environ.get("DROPBENCH_PROFILE", "fast")
 FULL = PROFILE == "full"
-FRAMEWORKS = ["torch", "keras", "mxnet"]
+FRAMEWORKS = ["torch", "keras", "mxnet", "jax"]
 CASES = [
     *("sonar/baseline", "sonar/input", "sonar/hidden"),
     *("circles/baseline", "circles/dropout", "mnist/baseline", "mnist/dropout"),
 ]
 FAST_SHARE = {"sonar": 1 / 3, "circles": 1 / 8, "mnist": 1 / 50}  # of the epochs: enough to get well clear of chance
-PLAIN = Path(__file__).parent.parent / "plain"
+CHECKS = [
+    *("first_weights", "same_outputs", "layer_outputs", "loss", "gradients", "running_statistics", "updates"),
+    *("mask_rate", "mask_freshness", "seed", "fast_loop", "inference_dropout", "inference_repeat"),
+    *("inference_no_dropout", "job", "other"),
+]
 # asv compares ratios, so values of rounding size are raised to a floor.
 PARITY_FLOOR, ERROR_FLOOR = 0.5, 0.001
 
@@ -47,13 +52,6 @@ def seconds_of(*arguments: str, runs: int) -> float:
     return min(times)
 
 
-def plain_step_seconds(framework: str) -> dict[str, float]:
-    command = [sys.executable, PLAIN / f"plain_{framework}.py", *CASES, "--part"]
-    one_thread = os.environ | {"OMP_NUM_THREADS": "1", "TF_NUM_INTRAOP_THREADS": "1", "TF_NUM_INTEROP_THREADS": "1"}
-    output = subprocess.run(command, env=one_thread, capture_output=True, check=True).stdout
-    return json.loads(output.splitlines()[-1])["step_seconds"]
-
-
 def from_checks(checks) -> dict:
     inference = checks[checks.check.str.startswith("inference_")]
     shadowed = checks[checks.check.isin(["layer_outputs", "loss", "gradients", "updates"])]
@@ -62,6 +60,7 @@ def from_checks(checks) -> dict:
         "violations": int((inference.status != "pass").sum()) if len(inference) else None,
         "parity_error": float((shadowed.measured / shadowed.limit).max(skipna=False)),
         "failures": list(failed.check + ": " + failed.cause),
+        "failed": [name if name in CHECKS else "other" for name in failed.check],
     }
 
 
@@ -74,23 +73,26 @@ def measure() -> dict:
         whole = dropbench.load_experiment(name)
         training = whole.training.replace(epochs=max(1, round(whole.training.epochs * share)))
         experiments.append(whole if FULL else whole.replace(training=training, repeats=1))
-    results = dropbench.run(*experiments, frameworks=FRAMEWORKS, timing="all", out="run", overwrite=True)
-    found, checks = {}, results.checks.groupby(["framework", "experiment", "variant"])
-    for row in results.summary.merge(results.timings.drop(columns="parity"), how="left").to_dict("records"):
-        framework, experiment, variant = key = row["framework"], row["experiment"], row["variant"]
-        found[framework, f"{experiment}/{variant}"] = row | from_checks(checks.get_group(key))
-    for framework in () if PROFILE == "fast" else FRAMEWORKS:
-        for case, seconds in plain_step_seconds(framework).items():
-            found[framework, case]["plain_step_seconds"] = seconds
+    installed = [name for name in FRAMEWORKS if name in entry_points(group="dropbench.adapters").names]
+    results = dropbench.run(*experiments, frameworks=installed, timing="all", out="run", overwrite=True)
+    found = {}
+    for (framework, experiment, variant), checks in results.checks.groupby(["framework", "experiment", "variant"]):
+        found[framework, f"{experiment}/{variant}"] = from_checks(checks)
+    for row in (*results.summary.to_dict("records"), *results.timings.to_dict("records")):
+        prefix = "plain_" if row.get("loop") == "plain" else ""
+        found[row["framework"], f"{row['experiment']}/{row['variant']}"] |= {prefix + name: row[name] for name in row}
+    found["has plain loops"] = "loop" in results.timings
     verify = ["verify", *([] if FULL else ["sonar", "--frameworks", "numpy"]), "--out", "verify", "--overwrite"]
     commands = {"start-up": (["--help"], 5), "report": (["report", "run"], 2), "verify": (verify, 2)}
     return found | {name: seconds_of(*arguments, runs=runs) for name, (arguments, runs) in commands.items()}
 
 
 def figure(found: dict, framework: str, case: str, name: str, needs_parity: bool = False) -> float:
-    """Raises where there is no honest figure, because asv would show NaN as a skip and not as a failure."""
+    """Raises where there is no honest figure. NaN is asv's skip, for what an older commit does not have."""
+    if (framework, case) not in found or (name.startswith("plain_") and not found["has plain loops"]):
+        return math.nan
     row = found[framework, case]
-    if row[name] is None or row[name] != row[name] or (needs_parity and row["failures"]):
+    if row.get(name) is None or math.isnan(row[name]) or (needs_parity and row["failures"]):
         raise AssertionError(f"{framework} {case} failed: {'; '.join(row['failures'])}")
     return row[name]
 
@@ -103,9 +105,17 @@ class _Quick:
     def setup_cache(self):
         return measure()
 
+    @tracked("checks")
+    def track_failed_checks(self, found, framework, check):
+        if (framework, CASES[0]) not in found:
+            return math.nan
+        return sum(found[framework, case]["failed"].count(check) for case in CASES)
+
+    track_failed_checks.params, track_failed_checks.param_names = [FRAMEWORKS, CHECKS], ["framework", "check"]
+
     @tracked("error")
     def track_test_error(self, found, *key):
-        return max(ERROR_FLOOR, 1 - figure(found, *key, "test_accuracy"))
+        return max(1 - figure(found, *key, "test_accuracy"), ERROR_FLOOR)  # in this order, NaN stays NaN
 
     @tracked("violations")
     def track_inference_violations(self, found, *key):
@@ -113,11 +123,19 @@ class _Quick:
 
     @tracked("error / limit")
     def track_parity_error(self, found, *key):
-        return max(PARITY_FLOOR, figure(found, *key, "parity_error", needs_parity=True))
+        return max(figure(found, *key, "parity_error", needs_parity=True), PARITY_FLOOR)
 
     @tracked("seconds")
     def track_training_step_time(self, found, *key):
         return figure(found, *key, "step_seconds", needs_parity=True)
+
+    @tracked("seconds")
+    def track_plain_loop_step_time(self, found, *key):
+        return figure(found, *key, "plain_step_seconds", needs_parity=True)
+
+    @tracked("seconds")
+    def track_plain_loop_latency(self, found, *key):
+        return figure(found, *key, "plain_latency_seconds", needs_parity=True)
 
     @tracked("seconds")
     def track_build_time(self, found, *key):
@@ -149,10 +167,6 @@ class _Quick:
 
 
 class _Every(_Quick):
-    @tracked("seconds")
-    def track_plain_loop_step_time(self, found, *key):
-        return figure(found, *key, "plain_step_seconds")
-
     @tracked("seconds")
     def track_time_per_model_in_stacks(self, found, *key):
         return figure(found, *key, "train_seconds", needs_parity=True)
