@@ -1,10 +1,11 @@
 """The reference as a fourth framework. It trains in float64."""
 
+from typing import Any
+
 import numpy as np
 
 from dropbench.adapter import Adapter, Batch, Trace
-from dropbench.network import Array, Dropout, Model, Weights
-from dropbench.network.layers import draw_mask
+from dropbench.network import Array, Model, Weights
 from dropbench.network.reference import Reference
 
 
@@ -22,19 +23,18 @@ class NumpyAdapter(Adapter):
         return self.current
 
     def step(self, batch: Batch) -> Trace:
-        reference = self.reference
-        values, backwards = [batch.x.astype(np.float64)], []
-        for index, layer in enumerate(reference.model.layers):
-            kept = draw_mask(layer, values[-1].shape, self.random) if isinstance(layer, Dropout) else None
-            output, backward = reference.layer(index, values[-1], self.current, training=True, kept=kept)
-            values.append(output)
-            backwards.append(backward)
-        loss, delta = reference.loss(reference.model, values[-1], batch)
-        gradients = reference.gradients(backwards, delta)
-        updated, self.states = reference.update(self.updates, self.current, gradients, self.states, batch.x.shape[-2])
-        self.current = updated | reference.statistics(values, self.current)
+        reference, model = self.reference, self.reference.model
+        values, backwards = reference.run(batch.x.astype(np.float64), self.current, self.random)
+        loss, delta = reference.loss(model, reference.joined(values), batch)
+        gradients: Any = dict(reference.backward(backwards, reference.at_heads(delta), shown=model.after_trained))
+        trained = {name: gradients[name] for name in model.trained}
+        updated, self.states = reference.update(self.updates, self.current, trained, self.states, batch.x.shape[-2])
+        self.current = self.current | updated | reference.statistics(values, self.current)
         self.updates += 1
-        return Trace(values[1:], loss, gradients)
+        return Trace([values[index] for index in range(len(model.layers))], loss, gradients)
 
     def forward(self, x: Array) -> list[Array]:
         return self.reference.forward(x.astype(np.float64), self.current)
+
+    def predict(self, x: Array) -> Array:
+        return self.reference.scores(x.astype(np.float64), self.current)

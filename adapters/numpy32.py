@@ -10,7 +10,7 @@ import numpy as np
 
 from dropbench.adapter import Adapter, Batch, Trace, each_step
 from dropbench.network import Array, Dense, Dropout, Model, Optimizer, Weights
-from dropbench.network.losses import loss, row_gradients
+from dropbench.network.losses import loss, score_gradients
 
 DRAW_RANGE = 2**16  # a mask takes 16 random bits for each value
 FLUSH_STEPS = 64
@@ -19,6 +19,8 @@ NEGLIGIBLE = 1e-33  # states of dead units decay into denormal numbers, which ar
 
 def unsupported(model: Model) -> str:
     """What this adapter lacks for `model`, or nothing."""
+    if not model.stacks:
+        return "numpy32 has only chains of dense layers"
     for layer in model.layers:
         plain_dropout = isinstance(layer, Dropout) and layer.shared_along is None and layer.rate < 1
         if not (plain_dropout or layer.kind == "relu" or (isinstance(layer, Dense) and layer.bias)):
@@ -73,7 +75,7 @@ class Numpy32Adapter(Adapter):
 
     def _step(self, batch: Batch, traced: bool) -> list[Array]:
         values, slopes = self._forward(batch.x, training=True, traced=traced)
-        delta = row_gradients(self.model.task, values[-1], batch.y) * batch.share[..., None]
+        delta = score_gradients(self.model, values[-1], batch)
         for index in reversed(range(self.first_dense, len(self.model.layers))):
             if index in slopes:
                 delta *= slopes[index]

@@ -30,7 +30,7 @@ def _load(folder: str) -> tuple[Any, Any, bool]:
     import torch
     from transformers import AutoImageProcessor, AutoModel
 
-    from dropbench.adapters.torch.adapter import Linear
+    from dropbench.adapters.torch.stacks import Linear
 
     try:
         processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)

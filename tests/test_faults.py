@@ -3,7 +3,7 @@
 import pytest
 from faults import catalogue, examine
 
-from dropbench.judge.diagnosis import UNKNOWN
+from dropbench.judge.findings import UNKNOWN
 
 
 @pytest.mark.parametrize(("framework", "name"), catalogue())
@@ -11,7 +11,8 @@ def test_fault_is_caught_and_named(inside, framework, name):
     cause, failed = inside(framework, examine, framework, name)
     causes = {check["cause"] for check in failed}
     assert any(cause in each for each in causes), causes
-    assert {each for each in causes if cause not in each} <= {UNKNOWN}, causes
+    assert {each for each in causes if cause not in each} <= {UNKNOWN.text}, causes
+    assert all(check["cause_id"] for check in failed)
     assert not any(each.startswith("several") for each in causes)
 
 

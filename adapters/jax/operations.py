@@ -39,7 +39,8 @@ def dropout(layer: Dropout, call: Call, x: Tensor) -> Tensor:
     module = eqx.nn.Dropout(layer.rate, inference=not call.training)
     if layer.shared_along is None:
         return module(x, key=call.key)
-    return x * module(jnp.ones(layer.mask_shape(x.shape)), key=call.key)
+    shared = layer.shared_axes(x.shape[1:])
+    return x * module(jnp.ones([1 if axis in shared else size for axis, size in enumerate(x.shape)]), key=call.key)
 
 
 def batch_norm(layer: BatchNorm, call: Call, x: Tensor) -> Tensor:

@@ -5,6 +5,7 @@
 - `fit` costs tens of milliseconds an epoch, so the steps run in a loop inside one `tf.function`.
 """
 
+import math
 from functools import partial
 from typing import Any
 
@@ -14,89 +15,94 @@ import tensorflow as tf
 
 from dropbench.adapter import Adapter, Batch, Trace
 from dropbench.errors import UsageError
-from dropbench.network import (
-    Array,
-    BatchNorm,
-    Dense,
-    Dropout,
-    Layer,
-    Model,
-    Weights,
-    index_and_role,
-    is_matrix,
-    is_trained,
-    stack_of,
-)
+from dropbench.network import Array, Model, Optimizer, Weights, is_decayed, output_of, stack_of
+from dropbench.network.operations.convolution import Convolving
 
-ATTRIBUTES = {
-    "weight": "kernel",
-    "bias": "bias",
-    "scale": "gamma",
-    "shift": "beta",
-    "mean": "moving_mean",
-    "variance": "moving_variance",
-}
-LOSSES = {
-    "binary": partial(keras.losses.binary_crossentropy, from_logits=True),
-    "multiclass": partial(keras.losses.sparse_categorical_crossentropy, from_logits=True),
-    "regression": keras.losses.mean_squared_error,
-}
+from ..code import Site
+from .operations import ATTRIBUTES, NAMES, TABLE
+from .stacks import stacked_layer
 
 
-class StackedDense(keras.layers.Layer):
-    def __init__(self, units: int, use_bias: bool, kernel_initializer: str, **kernel: Any) -> None:
-        super().__init__()
-        self.units, self.use_bias = units, use_bias
-        self.kernel_options = {name.removeprefix("kernel_"): option for name, option in kernel.items()}
+class Network:
+    """The model's layers, from the table, on a copy of these weights. It takes tensors, symbolic ones too."""
 
-    def build(self, shape: tuple[int, ...]) -> None:
-        self.kernel = self.add_weight((shape[0], shape[-1], self.units), "zeros", **self.kernel_options)
-        self.bias = self.add_weight((shape[0], 1, self.units), "zeros") if self.use_bias else None
+    def __init__(self, model: Model, weights: Weights, seed: int) -> None:
+        self.model, self.stack = model, stack_of(weights)
+        self.layers: list[Any] = []
+        self.calls: list[Any] = []
+        self.variables: dict[str, keras.Variable] = {}
+        seeds = np.random.default_rng(seed).integers(2**31, size=len(model.layers)).tolist()
+        for index, layer in enumerate(model.layers):
+            code = TABLE.code(layer, site := Site.of(model, index, seeds[index]))
+            own, call = code.built(site, NAMES)
+            if layer.shares:
+                own = self.layers[model.owner(index)]
+            elif self.stack:
+                own = stacked_layer(layer, site.shape, self.stack[0], seeds[index]) or own
+            self.layers.append(own)
+            self.calls.append(call)
+            if not layer.shares and (roles := model.weight_shapes(index)):
+                *space, last = TABLE.in_own_layout(layer, site)[1].shape
+                padded_first = isinstance(layer, Convolving)
+                self._build(own, (*self.stack, None, *([None] * len(space) if padded_first else space), last))
+                for role in roles:
+                    self.variables[f"{index}.{role}"] = getattr(own, code.attributes.get(role) or ATTRIBUTES[role])
+        for name, variable in self.variables.items():
+            variable.assign(weights[name].reshape(variable.shape))
 
-    def call(self, x: Any) -> Any:
-        product = tf.matmul(x, self.kernel)
-        return product + self.bias if self.use_bias else product
+    def outputs(self, x: Any, training: bool | None) -> list[Any]:
+        """Each layer's output."""
+        values, is_chain, start = {-1: x}, self.model.is_chain, 0
+        for place, part in self.model.named_inputs.items() if self.model.parts else ():
+            end = start + math.prod(part.shape)
+            values[place], start = keras.ops.reshape(x[:, start:end], (-1, *part.shape)), end
+        for index, (call, layer, sources) in enumerate(zip(self.calls, self.layers, self.model.sources, strict=True)):
+            output = call(layer and partial(layer, training=training), *(values[source] for source in sources))
+            # A layer may return its very input, whose gradient is another.
+            values[index] = tf.identity(output) if tf.is_tensor(output) and not is_chain else output
+        return [values[index] for index in range(len(self.layers))]
+
+    def scores(self, outputs: list[Any]) -> Any:
+        heads = self.model.heads
+        if len(heads) == len(self.model.row_shapes[heads[0]]) == 1:
+            return outputs[heads[0]]
+        flat = [keras.ops.reshape(outputs[head], (-1, math.prod(self.model.row_shapes[head]))) for head in heads]
+        return keras.ops.concatenate(flat, 1)
+
+    def in_spec_layout(self, name: str, tensor: Any) -> Array:
+        return tensor.numpy().reshape(*self.stack, *self.model.shapes[name])
+
+    @staticmethod
+    def _build(layer: keras.Layer, shape: tuple[int | None, ...]) -> None:
+        if hasattr(layer, "kernel_initializer"):  # drawing weights that are then replaced takes time
+            layer.kernel_initializer = keras.initializers.Zeros()
+        layer.build(shape)
 
 
-class StackedBatchNorm(keras.layers.BatchNormalization):
-    """Each unit of each model is a channel of its own."""
-
-    def build(self, shape: tuple[int, ...]) -> None:
-        super().build((None, shape[0] * shape[-1]))
-        self.input_spec = None
-
-    def call(self, x: Any, training: bool | None = None) -> Any:
-        models, _, units = x.shape
-        channels = tf.reshape(tf.transpose(x, (1, 0, 2)), (-1, models * units))
-        return tf.transpose(tf.reshape(super().call(channels, training), (-1, models, units)), (1, 0, 2))
-
-
-def build_layer(layer: Layer, model: Model, stack: tuple[int, ...], seed: int) -> keras.Layer:
-    match layer:
-        case Dense():
-            l2, limit = model.optimizer.l2, model.optimizer.max_norm
-            return (StackedDense if stack else keras.layers.Dense)(
-                layer.units,
-                use_bias=layer.bias,
-                kernel_initializer="zeros",
-                kernel_regularizer=keras.regularizers.L2(l2 / 2) if l2 else None,
-                kernel_constraint=(lambda kernel: tf.clip_by_norm(kernel.value, limit, axes=[-2])) if limit else None,
-            )
-        case BatchNorm():
-            kind = StackedBatchNorm if stack else keras.layers.BatchNormalization
-            return kind(momentum=layer.momentum, epsilon=layer.epsilon, center=layer.shift, scale=layer.scale)
-        case Dropout():
-            shape = {None: None, "batch": (*stack, 1, None), "features": (*stack, None, 1)}[layer.shared_along]
-            return keras.layers.Dropout(layer.rate, noise_shape=shape, seed=seed)
-        case _ if layer.kind == "leaky_relu":
-            return keras.layers.LeakyReLU(layer.slope)
-        case _:
-            return keras.layers.Activation(layer.kind)
+def row_losses(model: Model, scores: Any, y: Any) -> Any:
+    spec, losses = model.loss, keras.losses
+    scores = tf.identity(scores)  # or Keras would look behind a last sigmoid or softmax for the raw scores
+    if model.task == "binary":
+        rows = losses.binary_crossentropy(y, scores, from_logits=True, label_smoothing=spec.label_smoothing)
+    elif model.task == "multiclass" and spec.label_smoothing:
+        targets = tf.one_hot(y, scores.shape[-1])
+        rows = losses.categorical_crossentropy(targets, scores, from_logits=True, label_smoothing=spec.label_smoothing)
+    elif model.task == "multiclass":
+        rows = losses.sparse_categorical_crossentropy(y, scores, from_logits=True)
+    elif spec.kind == "huber":
+        rows = losses.huber(y, scores, spec.delta)
+    else:
+        rows = (losses.mean_absolute_error if spec.kind == "absolute" else losses.mean_squared_error)(y, scores)
+    if spec.class_weights:
+        return rows * tf.gather(spec.class_weights, tf.reshape(tf.cast(y, tf.int32), tf.shape(rows)))
+    return rows
 
 
-def build_optimizer(model: Model, trained: dict[str, keras.Variable]) -> keras.Optimizer:
-    spec, rate = model.optimizer, build_schedule(model)
-    decay = {"weight_decay": spec.weight_decay or None}
+def build_optimizer(spec: Optimizer, schedule_steps: int, trained: dict[str, keras.Variable]) -> keras.Optimizer:
+    """For one group. It also gives the variables their L2 penalty."""
+    for variable in (variable for name, variable in trained.items() if is_decayed(name)):
+        variable.regularizer = keras.regularizers.L2(spec.l2 / 2) if spec.l2 else None
+    rate, decay = build_schedule(spec, schedule_steps), {"weight_decay": spec.weight_decay or None}
     match spec.kind:
         case "sgd":
             optimizer = keras.optimizers.SGD(rate, spec.momentum, spec.nesterov, **decay)
@@ -104,13 +110,25 @@ def build_optimizer(model: Model, trained: dict[str, keras.Variable]) -> keras.O
             optimizer = keras.optimizers.Adam(rate, spec.beta1, spec.beta2, spec.epsilon, **decay)
         case "rmsprop":
             optimizer = keras.optimizers.RMSprop(rate, spec.rho, epsilon=spec.epsilon, **decay)
-    optimizer.exclude_from_weight_decay([variable for name, variable in trained.items() if not is_matrix(name)])
+    optimizer.exclude_from_weight_decay([variable for name, variable in trained.items() if not is_decayed(name)])
     optimizer.build(list(trained.values()))
     return optimizer
 
 
-def build_schedule(model: Model) -> Any:
-    rate, schedule, steps = model.optimizer.learning_rate, model.optimizer.schedule, model.schedule_steps
+def limit_norms(network: Network) -> None:
+    """Each unit's or filter's incoming weights, to the model's max-norm."""
+    model = network.model
+
+    def limited(kernel: keras.Variable, units: int) -> Any:
+        matrix = tf.reshape(kernel.value, (*network.stack, -1, units))
+        return tf.reshape(tf.clip_by_norm(matrix, model.optimizer.max_norm, axes=[-2]), kernel.shape)
+
+    for name in filter(is_decayed, model.trained if model.optimizer.max_norm else ()):
+        network.variables[name].constraint = partial(limited, units=model.shapes[name][-1])
+
+
+def build_schedule(spec: Optimizer, steps: int) -> Any:
+    rate, schedule = spec.learning_rate, spec.schedule
     if schedule is None:
         return rate
     if schedule.kind == "cosine":
@@ -141,31 +159,26 @@ class KerasAdapter(Adapter):
         tf.config.optimizer.set_experimental_options({"remapping": False, "arithmetic_optimization": False})
 
     def __init__(self, model: Model, weights: Weights, seed: int) -> None:
-        self.model, self.shapes = model, {name: array.shape for name, array in weights.items()}
-        self.stack = stack_of(weights)
-        seeds = np.random.default_rng(seed).integers(2**31, size=len(model.layers)).tolist()
-        self.layers = [
-            build_layer(layer, model, self.stack, own) for layer, own in zip(model.layers, seeds, strict=True)
+        self.model, self.network = model, Network(model, weights, seed)
+        self.layers, self.stack = self.network.layers, self.network.stack
+        self.trained = {name: self.network.variables[name] for name in model.trained}
+        self.optimizers = [
+            (build_optimizer(spec, model.schedule_steps, {name: self.trained[name] for name in names}), names)
+            for spec, names in model.groups
         ]
-        for layer, width in zip(self.layers, model.widths, strict=False):
-            if not layer.built:
-                layer.build((*self.stack, None, width))
-        self.variables = {}
-        for name, array in weights.items():
-            index, role = index_and_role(name)
-            variable = self.variables[name] = getattr(self.layers[index], ATTRIBUTES[role])
-            variable.assign(array.reshape(variable.shape))
-        self.trained = {name: variable for name, variable in self.variables.items() if is_trained(name)}
-        self.optimizer = build_optimizer(model, self.trained)
+        limit_norms(self.network)
         self.graphs: dict[str, Any] = {}
         self.compiled_step = tf.function(self._step, input_signature=self._signature(()), autograph=False)
 
     def weights(self) -> Weights:
-        return {name: self._in_spec_layout(name, variable) for name, variable in self.variables.items()}
+        return {name: self.network.in_spec_layout(name, each) for name, each in self.network.variables.items()}
 
     def step(self, batch: Batch) -> Trace:
-        outputs, loss, gradients = self.compiled_step(*batch)
-        named = {name: self._in_spec_layout(name, value) for name, value in zip(self.trained, gradients, strict=True)}
+        outputs, loss, gradients, deltas = self.compiled_step(*batch)
+        named = {name: self.network.in_spec_layout(name, value) for name, value in gradients.items()}
+        named |= {
+            output_of(index): delta.numpy() for index, delta in zip(self.model.after_trained, deltas, strict=True)
+        }
         return Trace([output.numpy() for output in outputs], loss.numpy(), named)
 
     def train(self, batches: Batch) -> None:
@@ -174,35 +187,47 @@ class KerasAdapter(Adapter):
             tf.test.experimental.sync_devices()
 
     def forward(self, x: Array) -> list[Array]:
-        return [output.numpy() for output in self._run(self._inference, (), x)]
+        return [output.numpy() for output in self._run(self._inference, (), x)[:-1]]
 
     def predict(self, x: Array) -> Array:
         return self._run(self._inference, (), x)[-1].numpy()
 
     def _inference(self, x: Any) -> list[Any]:
-        return self._outputs(x, training=False)
+        outputs = self._outputs(x, training=False)
+        return [*outputs, self.network.scores(outputs)]
 
     def _outputs(self, x: Any, training: bool) -> list[Any]:
-        return [x := layer(x, training=training) for layer in self.layers]
+        return self.network.outputs(x, training)
 
     def _losses(self, scores: Any, y: Any) -> Any:
-        return LOSSES[self.model.task](y, scores)
+        return row_losses(self.model, scores, y)
 
-    def _step(self, x: Any, y: Any, share: Any) -> tuple[list[Any], Any, list[Any]]:
-        variables = list(self.trained.values())
+    def _step(self, x: Any, y: Any, share: Any) -> tuple[list[Any], Any, dict[str, Any], list[Any]]:
         with tf.GradientTape() as tape:
             outputs = self._outputs(x, training=True)
-            losses = self._losses(outputs[-1], y)
-        gradients = _gradients(tape, losses, variables, share)
-        self._update(gradients, variables)
-        return outputs, tf.reduce_sum(losses * share, -1), gradients
+            losses = self._losses(self.network.scores(outputs), y)
+        sources = [variable.value for variable in self.trained.values()]
+        sources += [outputs[index] for index in self.model.after_trained]
+        # At rate 1, no path leads back. An embedding's gradient comes as slices.
+        found = list(map(tf.convert_to_tensor, tape.gradient(losses, sources, share, unconnected_gradients="zero")))
+        gradients = dict(zip(self.trained, found, strict=False))
+        self._update(gradients)
+        return outputs, tf.reduce_sum(losses * share, -1), gradients, found[len(gradients) :]
 
-    def _update(self, gradients: list[Any], variables: list[keras.Variable]) -> None:
-        if self.model.optimizer.l2:
-            with tf.GradientTape() as tape:
-                penalties = [penalty for layer in self.layers for penalty in layer.losses]
-            gradients = list(map(tf.add, gradients, _gradients(tape, penalties, variables)))
-        self.optimizer.apply(gradients, variables)
+    def _update(self, of_loss: dict[str, Any]) -> None:
+        spec, values = self.model.optimizer, list(of_loss.values())
+        if spec.clip_value:  # the optimizer's own clipping would include the L2 penalty, and only its own group
+            values = [tf.clip_by_value(each, -spec.clip_value, spec.clip_value) for each in values]
+        if spec.clip_norm:
+            values = tf.clip_by_global_norm(values, spec.clip_norm)[0]
+        gradients = dict(zip(of_loss, values, strict=True))
+        for name, variable in self.trained.items():
+            if variable.regularizer:
+                with tf.GradientTape() as tape:
+                    penalty = variable.regularizer(variable)
+                gradients[name] += tape.gradient(penalty, variable.value)
+        for optimizer, names in self.optimizers:
+            optimizer.apply([gradients[name] for name in names], [self.trained[name] for name in names])
 
     def _loop(self, x: Any, y: Any, share: Any) -> Any:
         def take_step(index: Any) -> Any:
@@ -214,7 +239,11 @@ class KerasAdapter(Adapter):
 
     def _signature(self, steps: tuple[None, ...]) -> list[tf.TensorSpec]:
         rows = (*steps, *self.stack, None)
-        y = tf.TensorSpec(rows, tf.int64) if self.model.task == "multiclass" else tf.TensorSpec((*rows, 1))
+        y = (
+            tf.TensorSpec(rows, tf.int64)
+            if self.model.task == "multiclass"
+            else tf.TensorSpec((*rows, self.model.widths[-1]))
+        )
         return [tf.TensorSpec((*rows, self.model.inputs)), y, tf.TensorSpec(rows)]
 
     def _run(self, method: Any, steps: tuple[None, ...], *arrays: Array) -> Any:
@@ -223,11 +252,3 @@ class KerasAdapter(Adapter):
             signature = self._signature(steps)[: len(arrays)]
             self.graphs[method.__name__] = tf.function(method, autograph=False).get_concrete_function(*signature)
         return self.graphs[method.__name__](*map(tf.constant, arrays))
-
-    def _in_spec_layout(self, name: str, tensor: Any) -> Array:
-        return tensor.numpy().reshape(self.shapes[name])
-
-
-def _gradients(tape: tf.GradientTape, target: Any, variables: list[keras.Variable], weights: Any = None) -> list[Any]:
-    # At rate 1, and for a bias under L2, no path leads back to the variable.
-    return tape.gradient(target, [variable.value for variable in variables], weights, unconnected_gradients="zero")

@@ -13,8 +13,8 @@ from dropbench.errors import UsageError, brief
 from dropbench.network import Activation, Array, BatchNorm, Dense, Dropout
 from dropbench.porting.portable import Chain, Original, Portable, refuse, setting
 
-from .adapter import ATTRIBUTES
 from .files import FUNCTIONS, LAYERS, load_file
+from .operations import ATTRIBUTES
 
 MODELS = (keras.Model,)
 

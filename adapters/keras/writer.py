@@ -5,7 +5,7 @@ from types import ModuleType
 from dropbench.network import BatchNorm, Dense, Dropout, Layer, index_and_role
 from dropbench.porting.portable import Portable
 
-from .adapter import ATTRIBUTES
+from .operations import ATTRIBUTES
 
 TEMPLATE = '''"""A trained network for Keras. `load()` gives it ready for inference; `fit` trains it further."""
 

@@ -1,14 +1,16 @@
 """MXNet, on bound Symbol executors. Where it departs from the spec:
 
-- Matrices are stored (units, inputs), and Symbol's batch norm ignores its scale unless `fix_gamma` is off.
-- Dropout gives NaN at rate 1, and so does GELU's gradient at 0. Both are built from other operators.
+- Matrices are stored (units, inputs).
+- On a GPU, cuDNN's dropout ignores the seed and its batch norm keeps the unbiased variance, so it is off for both.
 - Gluon's binary cross-entropy has the wrong gradient at a score of 0, so it is written with softrelu.
 - Nesterov's `wd` reads weights that it has already updated, so L2 is added to the gradient here.
 - Schedules count updates from 1.
 - Each call from Python is slow, so the weights are views of one flat array that the optimizer updates whole.
 """
 
+import json
 import math
+from operator import attrgetter
 from typing import Any
 
 import mxnet as mx
@@ -16,57 +18,119 @@ from mxnet import nd, sym
 
 from dropbench.adapter import Adapter, Batch, Trace, each_step
 from dropbench.errors import UsageError
-from dropbench.network import Array, BatchNorm, Dense, Dropout, Layer, Model, Weights, is_matrix, is_trained, stack_of
+from dropbench.network import (
+    Array,
+    Model,
+    Optimizer,
+    Weights,
+    index_and_role,
+    is_decayed,
+    is_matrix,
+    output_of,
+    stack_of,
+)
+
+from ..code import Site, units_first, units_last
+from .operations import ATTRIBUTES, NAMES, TABLE
+from .stacks import SGD, stacked_layer
 
 SMALLEST_RATE = 1e-36  # the update operators refuse a rate too small for float32
 
 
-class SGD(mx.optimizer.SGD):
-    """Calls the operator for one array, which is several times faster than the one for many."""
+class Network:
+    """The model's Gluon blocks, from the table, as they are called on symbols."""
 
-    def update(self, index: int, weight: nd.NDArray, grad: nd.NDArray, state: nd.NDArray | None) -> None:
-        self._update_count(index)
-        if state is None:
-            nd.sgd_update(weight, grad, lr=self._get_lr(index), out=weight)
+    def __init__(self, model: Model, stack: tuple[int, ...] = ()) -> None:
+        self.model, self.stack = model, stack
+        self.blocks: list[Any] = []
+        self.calls: list[Any] = []
+        self.parameters: dict[str, mx.gluon.Parameter] = {}  # by the spec's names
+        for index, layer in enumerate(model.layers):
+            code = TABLE.code(layer, site := Site.of(model, index))
+            block, call = code.built(site, NAMES)
+            self.blocks.append(self.blocks[model.owner(index)] if layer.shares else block)
+            self.calls.append(call)
+            for role in () if layer.shares else model.weight_shapes(index):
+                self.parameters[f"{index}.{role}"] = attrgetter(code.attributes.get(role) or ATTRIBUTES[role])(block)
+
+    def inputs(self, x: sym.Symbol) -> dict[int, sym.Symbol]:
+        values, start = {-1: x}, 0
+        for place, part in self.model.named_inputs.items() if self.model.parts else ():
+            end = start + math.prod(part.shape)
+            values[place], start = x.slice_axis(axis=1, begin=start, end=end).reshape((0, *part.shape)), end
+        return values
+
+    def layer(self, index: int, values: dict[int, sym.Symbol]) -> sym.Symbol:
+        given = [values[source] for source in self.model.sources[index]]
+        if self.stack:
+            own = stacked_layer(self.model.layers[index], index, given[0], self.model.input_shape(index), self.stack[0])
+            if own is not None:
+                return own
+        return self.calls[index](self.blocks[index], *given)
+
+    def scores(self, values: dict[int, sym.Symbol]) -> sym.Symbol:
+        heads = self.model.heads
+        if len(heads) == len(self.model.row_shapes[heads[0]]) == 1:
+            return values[heads[0]]
+        return sym.concat(*(values[head].flatten() for head in heads))
+
+    def variable(self, name: str) -> str:
+        """What the graph calls a weight."""
+        return name if self.stack else self.parameters[name].name
+
+    def constants(self, device: mx.Context) -> dict[str, nd.NDArray]:
+        """What the blocks hold besides the spec's weights, such as a scale that is not trained."""
+        held = (each for block in self.blocks if block is not None for each in block.collect_params().values())
+        others = [each for each in dict.fromkeys(held) if each not in self.parameters.values()]
+        for each in others:
+            each.initialize(ctx=device)
+        return {each.name: each.data() for each in others}
+
+    def in_own_layout(self, name: str, array: Array) -> Array:
+        role = index_and_role(name)[1]
+        if not self.stack:
+            return units_first(role, array).reshape(self.parameters[name].shape)
+        return {"weight": array, "bias": array[:, None]}.get(role, array.ravel())
+
+    def in_spec_layout(self, name: str, array: nd.NDArray) -> Array:
+        own = array.asnumpy() if self.stack else units_last(index_and_role(name)[1], array.asnumpy())
+        return own.reshape(*self.stack, *self.model.shapes[name])
+
+
+def without_cudnn(symbol: sym.Symbol) -> sym.Symbol:
+    """For dropout and batch norm (apache/mxnet 15662 and 21111)."""
+    graph = json.loads(symbol.tojson())
+    for node in graph["nodes"]:
+        if node["op"] in ("Dropout", "BatchNorm"):
+            node.setdefault("attrs", {})["cudnn_off"] = "True"
+    return sym.load_json(json.dumps(graph))
+
+
+def row_losses(model: Model, scores: sym.Symbol, y: sym.Symbol) -> sym.Symbol:
+    spec, smoothing = model.loss, model.loss.label_smoothing
+    if model.task == "multiclass":
+        # A temperature selects MXNet's own operator; oneDNN's takes a rougher logarithm.
+        logarithms = sym.log_softmax(scores, temperature=1.0)
+        losses = -sym.pick(logarithms, y)
+        if smoothing:
+            losses = (1 - smoothing) * losses - smoothing * logarithms.mean(axis=-1)
+    else:
+        if model.task == "binary":
+            targets = y * (1 - smoothing) + smoothing / 2 if smoothing else y
+            each = sym.Activation(scores, act_type="softrelu") - scores * targets
+        elif spec.kind == "huber":
+            each = spec.delta * sym.smooth_l1(scores - y, scalar=spec.delta**-0.5)
         else:
-            nd.sgd_mom_update(weight, grad, state, lr=self._get_lr(index), momentum=self.momentum, out=weight)
+            each = (sym.abs if spec.kind == "absolute" else sym.square)(scores - y)
+        losses = each.squeeze(axis=-1) if model.widths[-1] == 1 else each.mean(axis=-1)
+    if spec.class_weights:
+        labels = y if model.task == "multiclass" else y.squeeze(axis=-1)
+        return losses * sym.add_n(*((labels == label) * weight for label, weight in enumerate(spec.class_weights)))
+    return losses
 
 
-def stacked_dense(x: sym.Symbol, weight: sym.Symbol, bias: sym.Symbol | None) -> sym.Symbol:
-    product = sym.batch_dot(x, weight)
-    return product if bias is None else sym.broadcast_add(product, bias)
-
-
-def build_layer(layer: Layer, index: int, x: sym.Symbol, stack: tuple[int, ...]) -> sym.Symbol:
-    def own(role: str) -> sym.Symbol:
-        return sym.var(f"{index}.{role}")
-
-    match layer:
-        case Dense():
-            bias = own("bias") if layer.bias else None
-            if stack:
-                return stacked_dense(x, own("weight"), bias)
-            return sym.FullyConnected(x, own("weight"), bias, num_hidden=layer.units, no_bias=not layer.bias)
-        case BatchNorm():
-            # In a stack, each unit of each model is a channel of its own.
-            channels = x.swapaxes(0, 1).reshape((0, -1)) if stack else x
-            weights = map(own, ("scale", "shift", "mean", "variance"))
-            normal = sym.BatchNorm(channels, *weights, eps=layer.epsilon, momentum=layer.momentum, fix_gamma=False)
-            return normal.reshape((0, *stack, -1)).swapaxes(0, 1) if stack else normal
-        case Dropout():
-            axes = {None: (), "batch": (len(stack),), "features": (len(stack) + 1,)}[layer.shared_along]
-            return sym.Dropout(x, p=layer.rate, axes=axes)
-        case _ if layer.kind == "leaky_relu":
-            return sym.LeakyReLU(x, slope=layer.slope)
-        case _ if layer.kind == "gelu":
-            return x * (0.5 + 0.5 * sym.erf(x / math.sqrt(2)))
-        case _:
-            return sym.Activation(x, act_type=layer.kind)
-
-
-def build_optimizer(model: Model) -> mx.optimizer.Optimizer:
-    spec = model.optimizer
-    rate = {"learning_rate": spec.learning_rate, "lr_scheduler": build_schedule(model)}
+def build_optimizer(spec: Optimizer, schedule_steps: int) -> mx.optimizer.Optimizer:
+    rate = {"learning_rate": spec.learning_rate, "lr_scheduler": build_schedule(spec, schedule_steps)}
     match spec.kind:
         case "sgd":
             return (mx.optimizer.NAG if spec.nesterov else SGD)(momentum=spec.momentum, **rate)
@@ -76,8 +140,8 @@ def build_optimizer(model: Model) -> mx.optimizer.Optimizer:
             return mx.optimizer.RMSProp(gamma1=spec.rho, epsilon=spec.epsilon, **rate)
 
 
-def build_schedule(model: Model) -> mx.lr_scheduler.LRScheduler | None:
-    rate, schedule, steps = model.optimizer.learning_rate, model.optimizer.schedule, model.schedule_steps
+def build_schedule(spec: Optimizer, steps: int) -> mx.lr_scheduler.LRScheduler | None:
+    rate, schedule = spec.learning_rate, spec.schedule
     if schedule is None:
         return None
     match schedule.kind:
@@ -89,6 +153,44 @@ def build_schedule(model: Model) -> mx.lr_scheduler.LRScheduler | None:
             )
         case "cosine":
             return mx.lr_scheduler.CosineScheduler(steps + 1, rate, rate * schedule.factor, warmup_steps=1)
+
+
+class Group:
+    """Weights that train with the same settings, as views of one flat array."""
+
+    def __init__(self, spec: Optimizer, schedule_steps: int, arrays: Weights, device: mx.Context) -> None:
+        self.spec, self.optimizer = spec, build_optimizer(spec, schedule_steps)
+        self.flat, self.arrays = _flattened(arrays, device)
+        self.flat_gradient, self.gradients = _flattened(arrays, device)
+        self.matrices = {name: array for name, array in self.arrays.items() if is_decayed(name)}
+        self.state = self.optimizer.create_state(0, self.flat)
+
+    def update(self, stacked: bool) -> None:
+        spec = self.spec
+        if spec.l2:
+            for name, matrix in self.matrices.items():
+                self.gradients[name] += spec.l2 * matrix
+        if spec.weight_decay:
+            schedule = self.optimizer.lr_scheduler
+            rate = schedule(self.optimizer.num_update + 1) if schedule else spec.learning_rate
+            for matrix in self.matrices.values():
+                matrix *= 1 - rate * spec.weight_decay
+        self.optimizer.update(0, self.flat, self.flat_gradient, self.state)
+        if spec.max_norm:
+            for matrix in self.matrices.values():
+                rows = matrix if stacked else matrix.reshape((0, -1))
+                lengths = nd.norm(rows, axis=-2 if stacked else -1, keepdims=True)
+                rows *= spec.max_norm / nd.maximum(lengths, spec.max_norm)
+
+
+def _flattened(arrays: Weights, device: mx.Context) -> tuple[nd.NDArray, dict[str, nd.NDArray]]:
+    """One flat copy of `arrays`, and a view of each one's part."""
+    flat, views, start = nd.zeros(sum(array.size for array in arrays.values()), device), {}, 0
+    for name, array in arrays.items():
+        views[name] = flat[start : start + array.size].reshape(array.shape)
+        views[name][:] = array
+        start += array.size
+    return flat, views
 
 
 class MXNetAdapter(Adapter):
@@ -103,39 +205,36 @@ class MXNetAdapter(Adapter):
         cls.device = mx.gpu() if device == "cuda" else mx.cpu()
 
     def __init__(self, model: Model, weights: Weights, seed: int) -> None:
-        self.model, self.shapes = model, {name: array.shape for name, array in weights.items()}
-        self.stack = stack_of(weights)
-        self.transposed = {name for name in weights if is_matrix(name) and not self.stack}
-        stored = {name: self._in_own_layout(name, array) for name, array in weights.items()}
-        self.statistics = {name: nd.array(stored[name], self.device) for name in stored if not is_trained(name)}
-        trained = {name: array for name, array in stored.items() if is_trained(name)}
-        self.flat, self.arrays = self._flatten(trained)
-        self.flat_gradient, self.gradients = self._flatten(trained)
-        self.matrices = {name: array for name, array in self.arrays.items() if is_matrix(name)}
-        self.optimizer = build_optimizer(model)
-        self.state = self.optimizer.create_state(0, self.flat)
-        self.constants = {  # the operator takes a scale and a shift even when they are not trained
-            f"{index}.{role}": nd.full(math.prod(self.stack) * model.widths[index], value, self.device)
-            for index, layer in enumerate(model.layers)
-            for role, value in (("scale", 1), ("shift", 0))
-            if isinstance(layer, BatchNorm) and not getattr(layer, role)
-        }
+        self.model, self.network = model, Network(model, stack_of(weights))
+        stored = {name: self.network.in_own_layout(name, array) for name, array in weights.items()}
+        self.groups = [
+            Group(spec, model.schedule_steps, {name: stored[name] for name in names}, self.device)
+            for spec, names in model.groups
+        ]
+        self.gradients = {name: array for group in self.groups for name, array in group.gradients.items()}
+        self.arrays = {name: nd.array(stored[name], self.device) for name in stored if name not in self.gradients}
+        self.arrays |= {name: array for group in self.groups for name, array in group.arrays.items()}
+        # oneDNN rearranges a convolution's kernel in place, which a view does not allow.
+        self.kernels = {name: self.arrays[name].copy() for name in stored if is_decayed(name) and not is_matrix(name)}
+        self.constants = self.network.constants(self.device)
         self.executors: dict[tuple, Any] = {}
         mx.random.seed(seed)
 
     def weights(self) -> Weights:
-        return {name: self._in_spec_layout(name, array) for name, array in (self.arrays | self.statistics).items()}
+        return {name: self.network.in_spec_layout(name, array) for name, array in self.arrays.items()}
 
     def step(self, batch: Batch) -> Trace:
         executor = self._executor(batch.x.shape, training=True, traced=True)
         self._backpropagate(executor, batch)
-        gradients = {name: self._in_spec_layout(name, array) for name, array in self.gradients.items()}
+        gradients = {name: self.network.in_spec_layout(name, array) for name, array in self.gradients.items()}
+        gradients |= {name: executor.grad_dict[name].asnumpy() for name in map(output_of, self.model.after_trained)}
         losses, *outputs = (output.asnumpy() for output in executor.outputs)
         self._update()
         return Trace(outputs, losses.sum(-1), gradients)
 
     def train(self, batches: Batch) -> None:
-        executor = self._executor(batches.x.shape[1:], training=True, traced=False)
+        # Where branches join, the traced graph adds gradients in another order, and would round otherwise.
+        executor = self._executor(batches.x.shape[1:], training=True, traced=not self.model.is_chain)
         for batch in each_step(batches):
             self._backpropagate(executor, batch)
             self._update()
@@ -147,80 +246,71 @@ class MXNetAdapter(Adapter):
     def predict(self, x: Array) -> Array:
         return self._infer(x, traced=False)[-1]
 
-    def _outputs(self, x: sym.Symbol, training: bool) -> list[sym.Symbol]:
-        outputs = []
-        for index, layer in enumerate(self.model.layers):
-            drops_all = training and isinstance(layer, Dropout) and layer.rate == 1
-            outputs.append(x := x * 0 if drops_all else build_layer(layer, index, x, self.stack))
-        return outputs
+    def _layer(self, index: int, values: dict[int, sym.Symbol]) -> sym.Symbol:
+        return self.network.layer(index, values)
 
     def _losses(self, scores: sym.Symbol, y: sym.Symbol) -> sym.Symbol:
-        match self.model.task:
-            case "binary":
-                return (sym.Activation(scores, act_type="softrelu") - scores * y).squeeze(axis=-1)
-            case "multiclass":
-                # A temperature selects MXNet's own operator; oneDNN's takes a rougher logarithm.
-                return -sym.pick(sym.log_softmax(scores, temperature=1.0), y)
-            case "regression":
-                return sym.square(scores - y).squeeze(axis=-1)
+        return row_losses(self.model, scores, y)
 
     def _backpropagate(self, executor: Any, batch: Batch) -> None:
         for name, array in zip(batch._fields, batch, strict=True):
             executor.arg_dict[name]._sync_copyfrom(array)
-        executor.forward(is_train=True)
+        self._forward(executor, training=True)
         executor.backward()
 
+    def _forward(self, executor: Any, training: bool) -> list[nd.NDArray]:
+        for name, kernel in self.kernels.items():
+            self.arrays[name].copyto(kernel)
+        return executor.forward(is_train=training)
+
     def _update(self) -> None:
-        spec = self.model.optimizer
-        if spec.l2:
-            for name, matrix in self.matrices.items():
-                self.gradients[name] += spec.l2 * matrix
-        if spec.weight_decay:
-            schedule = self.optimizer.lr_scheduler
-            rate = schedule(self.optimizer.num_update + 1) if schedule else spec.learning_rate
-            for matrix in self.matrices.values():
-                matrix *= 1 - rate * spec.weight_decay
-        self.optimizer.update(0, self.flat, self.flat_gradient, self.state)
-        if spec.max_norm:
-            for name, matrix in self.matrices.items():
-                lengths = nd.norm(matrix, axis=-1 if name in self.transposed else -2, keepdims=True)
-                matrix *= spec.max_norm / nd.maximum(lengths, spec.max_norm)
+        spec, gradients = self.model.optimizer, [group.flat_gradient for group in self.groups]
+        if spec.clip_value:
+            for gradient in gradients:
+                nd.clip(gradient, -spec.clip_value, spec.clip_value, out=gradient)
+        if spec.clip_norm:
+            factor = spec.clip_norm / nd.maximum(nd.norm(nd.concat(*gradients, dim=0)), spec.clip_norm)
+            for gradient in gradients:
+                gradient *= factor
+        for group in self.groups:
+            group.update(stacked=bool(self.network.stack))
 
     def _infer(self, x: Array, traced: bool) -> list[Array]:
         executor = self._executor(x.shape, training=False, traced=traced)
         executor.arg_dict["x"]._sync_copyfrom(x)
-        return [output.asnumpy() for output in executor.forward(is_train=False)]
+        return [output.asnumpy() for output in self._forward(executor, training=False)]
 
     def _executor(self, shape: tuple[int, ...], training: bool, traced: bool) -> Any:
-        """The graph bound to one shape of batch. A traced graph also keeps each layer's output."""
         if (key := (shape, training, traced)) not in self.executors:
-            outputs = self._outputs(sym.var("x"), training)
-            heads = [sym.BlockGrad(output) for output in outputs] if traced else [] if training else outputs[-1:]
-            inputs = {"x": shape}
-            if training:
-                heads.insert(0, sym.make_loss(self._losses(outputs[-1], sym.var("y")) * sym.var("share")))
-                inputs |= {
-                    "y": shape[:-1] if self.model.task == "multiclass" else (*shape[:-1], 1),
-                    "share": shape[:-1],
-                }
-            arguments = self.arrays | self.constants | {name: nd.zeros(inputs[name], self.device) for name in inputs}
-            gradients = self.gradients if training else None
-            self.executors[key] = sym.Group(heads).bind(self.device, arguments, gradients, aux_states=self.statistics)
+            self.executors[key] = self._bound(*key)
         return self.executors[key]
 
-    def _flatten(self, arrays: Weights) -> tuple[nd.NDArray, dict[str, nd.NDArray]]:
-        """One flat copy of `arrays`, and a view of each one's part."""
-        flat, views, start = nd.zeros(sum(array.size for array in arrays.values()), self.device), {}, 0
-        for name, array in arrays.items():
-            views[name] = flat[start : start + array.size].reshape(array.shape)
-            views[name][:] = array
-            start += array.size
-        return flat, views
+    def _bound(self, shape: tuple[int, ...], training: bool, traced: bool) -> Any:
+        """The graph for one shape of batch. A traced graph also keeps each layer's output, and its gradient."""
+        model, network, rows = self.model, self.network, shape[:-1]
+        values, taps = network.inputs(sym.var("x")), {}
 
-    def _in_own_layout(self, name: str, array: Array) -> Array:
-        if is_matrix(name):
-            return array if self.stack else array.T
-        return array[:, None] if self.stack and name.endswith(".bias") else array.ravel()
+        def tap(place: int) -> None:
+            """The gradient at a place is that of a zero which is added there."""
+            if output_of(place) not in taps:
+                taps[output_of(place)] = (*rows, *model.row_shapes[place])
+                values[place] = values[place] + sym.var(output_of(place))
 
-    def _in_spec_layout(self, name: str, array: nd.NDArray) -> Array:
-        return (array.asnumpy().T if name in self.transposed else array.asnumpy()).reshape(self.shapes[name])
+        for index, layer in enumerate(model.layers):
+            if training and layer.kind == "batch_norm" and index not in model.after_trained:
+                tap(model.sources[index][0])  # its statistics move in the backward pass, so it must have one
+            values[index] = self._layer(index, values)
+            if training and traced and index in model.after_trained:
+                tap(index)
+        heads = [sym.BlockGrad(values[index]) for index in range(len(model.layers))] if traced else []
+        inputs = {"x": shape} | taps
+        if training:
+            heads.insert(0, sym.make_loss(self._losses(network.scores(values), sym.var("y")) * sym.var("share")))
+            inputs |= {"y": rows if model.task == "multiclass" else (*rows, model.widths[-1]), "share": rows}
+        arrays = {network.variable(name): array for name, array in (self.arrays | self.kernels).items()}
+        arrays |= self.constants
+        arrays |= {name: nd.zeros(size, self.device) for name, size in inputs.items()}
+        gradients = {network.variable(name): array for name, array in self.gradients.items()}
+        gradients |= {name: nd.zeros(size, self.device) for name, size in taps.items()}
+        graph = without_cudnn(sym.Group(heads or [network.scores(values)]))
+        return graph.bind(self.device, arrays, gradients if training else None, aux_states=arrays)

@@ -3,97 +3,100 @@
 - `nn.Linear` stores (units, inputs), and batch norm's momentum weighs the new value.
 - SGD keeps the rate outside the velocity, so the velocity is rescaled when the rate changes.
 - Adam adds ε after the bias correction, so ε is divided by that correction at each step.
+- `clip_grad_norm_` adds 1e-6 to the norm, so the gradients are scaled here.
 - RMSprop's ε and the unbiased running variance have no switch, and are declared.
 """
 
 import math
+from operator import attrgetter
 
 import torch
 import torch._dynamo  # torch.optim imports it on first use; here it counts as import time
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import lr_scheduler
 
 from dropbench.adapter import Adapter, Batch, Trace
 from dropbench.errors import UsageError
-from dropbench.machine import processor
-from dropbench.network import (
-    Array,
-    BatchNorm,
-    Dense,
-    Dropout,
-    Layer,
-    Model,
-    Weights,
-    index_and_role,
-    is_matrix,
-    is_trained,
-    stack_of,
-)
+from dropbench.network import Array, Model, Weights, index_and_role, is_decayed, output_of, stack_of
 
-# MKL leaves AVX-512 unused on AMD's processors. On those without it, oneDNN is a quarter slower than MKL.
-ONEDNN_IS_FASTER = "AMD" in processor() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-ATTRIBUTES = {"scale": "weight", "shift": "bias", "mean": "running_mean", "variance": "running_var"}
-ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "sigmoid": nn.Sigmoid, "gelu": nn.GELU}
+from ..code import Site, units_first, units_last
+from .operations import ATTRIBUTES, NAMES, TABLE
+from .stacks import tuned_layer
 
 
-class Linear(nn.Linear):
-    """Where MKL takes a slow path, PyTorch's oneDNN tensors make large products twice as fast."""
+class Network(nn.ModuleList):
+    """The model's layers, from the table, on a copy of these weights."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        if ONEDNN_IS_FASTER and x.is_cpu and x.numel() * self.out_features > 5_000_000:
-            return super().forward(x.to_mkldnn()).to_dense()
-        return super().forward(x)
-
-
-class StackedLinear(nn.Module):
-    def __init__(self, models: int, inputs: int, units: int, bias: bool) -> None:
+    def __init__(self, model: Model, weights: Weights, device: str = "cpu", tuned: bool = False) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(models, inputs, units))
-        self.bias = nn.Parameter(torch.empty(models, 1, units)) if bias else None
+        self.model, self.calls, self.stack = model, [], stack_of(weights)
+        self.is_flat_chain = model.is_chain and not model.parts
+        self.tensors: dict[str, Tensor] = {}
+        for index, layer in enumerate(model.layers):
+            code = TABLE.code(layer, site := Site.of(model, index))
+            module, call = code.built(site, NAMES)
+            if layer.shares:
+                module = self[model.owner(index)]
+            elif tuned:
+                module = tuned_layer(layer, site.shape, self.stack) or module
+            self.append(nn.Identity() if module is None else module.to(device))
+            self.calls.append(call)
+            for role in () if layer.shares else model.weight_shapes(index):
+                self.tensors[f"{index}.{role}"] = attrgetter(code.attributes.get(role) or ATTRIBUTES[role])(module)
+        self.requires_grad_(False)
+        for name in model.trained:
+            self.tensors[name].requires_grad_()
+        for name, tensor in self.tensors.items():
+            array = weights[name] if self.stack else units_first(index_and_role(name)[1], weights[name])
+            tensor.data.copy_(torch.tensor(array).reshape(tensor.shape))
 
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.bmm(x, self.weight) if self.bias is None else torch.baddbmm(self.bias, x, self.weight)
+    def in_spec_layout(self, name: str, tensor: Tensor) -> Array:
+        array = _array(tensor) if self.stack else units_last(index_and_role(name)[1], _array(tensor))
+        return array.reshape(*self.stack, *self.model.shapes[name])
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        """Each layer's output."""
+        if self.is_flat_chain:
+            return [x := call(layer, x) for call, layer in zip(self.calls, self, strict=True)]
+        values = self.model.split(x)
+        for index, (call, layer, sources) in enumerate(zip(self.calls, self, self.model.sources, strict=True)):
+            output = call(layer, *(values[source] for source in sources))
+            values[index] = output.view_as(output)  # a layer may return its very input, whose gradient is another
+        return [values[index] for index in range(len(self))]
+
+    def scores(self, outputs: list[Tensor]) -> Tensor:
+        if self.stack or (self.is_flat_chain and outputs[-1].ndim == 2):
+            return outputs[-1]
+        return torch.cat([outputs[head].flatten(1) for head in self.model.heads], 1)
 
 
-class StackedBatchNorm(nn.BatchNorm1d):
-    """Each unit of each model is a channel of its own."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        rows_first = x.transpose(0, 1)
-        return super().forward(rows_first.flatten(1)).view(rows_first.shape).transpose(0, 1).contiguous()
-
-
-class UnitDropout(nn.Dropout1d):
-    """Drops a unit for the whole batch. Dropout1d itself drops whole rows."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.mT).mT
-
-
-def build_layer(layer: Layer, inputs: int, stack: tuple[int, ...]) -> nn.Module:
-    match layer:
-        case Dense():
-            sizes = inputs, layer.units, layer.bias
-            return StackedLinear(stack[0], *sizes) if stack else Linear(*sizes)
-        case BatchNorm():
-            kind = StackedBatchNorm if stack else nn.BatchNorm1d
-            return kind(math.prod(stack) * inputs, eps=layer.epsilon, momentum=1 - layer.momentum).requires_grad_(False)
-        case Dropout():
-            return {None: nn.Dropout, "features": nn.Dropout1d, "batch": UnitDropout}[layer.shared_along](layer.rate)
-        case _ if layer.kind == "leaky_relu":
-            return nn.LeakyReLU(layer.slope)
-        case _:
-            return ACTIVATIONS[layer.kind]()
+def row_losses(model: Model, scores: Tensor, y: Tensor) -> Tensor:
+    spec = model.loss
+    if model.task == "multiclass":
+        losses = F.cross_entropy(scores.movedim(-1, 1), y, reduction="none", label_smoothing=spec.label_smoothing)
+    else:
+        if model.task == "binary":
+            targets = y * (1 - spec.label_smoothing) + spec.label_smoothing / 2 if spec.label_smoothing else y
+            each = F.binary_cross_entropy_with_logits(scores, targets, reduction="none")
+        elif spec.kind == "huber":
+            each = F.huber_loss(scores, y, reduction="none", delta=spec.delta)
+        else:
+            each = (F.l1_loss if spec.kind == "absolute" else F.mse_loss)(scores, y, reduction="none")
+        losses = each.squeeze(-1) if each.shape[-1] == 1 else each.mean(-1)
+    if spec.class_weights:
+        return losses * scores.new_tensor(spec.class_weights)[y.long().view(losses.shape)]
+    return losses
 
 
 def build_optimizer(model: Model, trained: dict[str, Tensor]) -> torch.optim.Optimizer:
-    spec = model.optimizer
-    groups: list[dict] = [{"params": list(trained.values())}]
-    if spec.l2:
-        groups = [
-            {"params": [tensor for name, tensor in trained.items() if is_matrix(name)], "weight_decay": spec.l2},
-            {"params": [tensor for name, tensor in trained.items() if not is_matrix(name)]},
-        ]
+    spec, groups = model.optimizer, []
+    for own, names in model.groups:
+        decayed = list(filter(is_decayed, names)) if own.l2 or own.weight_decay else []
+        for members, acted_on in ((decayed, True), ([name for name in names if name not in decayed], False)):
+            if members:
+                decays = {"weight_decay": own.l2, "decoupled_decay": own.weight_decay} if acted_on else {}
+                groups.append({"params": [trained[name] for name in members], "lr": own.learning_rate} | decays)
     match spec.kind:
         case "sgd":
             return torch.optim.SGD(groups, spec.learning_rate, spec.momentum, nesterov=spec.nesterov, fused=True)
@@ -113,7 +116,11 @@ def build_schedule(model: Model, optimizer: torch.optim.Optimizer) -> lr_schedul
         case "exponential":
             return lr_scheduler.ExponentialLR(optimizer, schedule.factor ** (1 / steps))
         case "cosine":
-            return lr_scheduler.CosineAnnealingLR(optimizer, steps, schedule.factor * model.optimizer.learning_rate)
+            # CosineAnnealingLR would rise again past its end, and takes every group to one rate.
+            def share(step: int) -> float:
+                return schedule.factor + (1 - schedule.factor) * (1 + math.cos(math.pi * min(step / steps, 1))) / 2
+
+            return lr_scheduler.LambdaLR(optimizer, share)
 
 
 class TorchAdapter(Adapter):
@@ -128,85 +135,89 @@ class TorchAdapter(Adapter):
             raise UsageError("this build of PyTorch sees no GPU; leave out --device, or install a CUDA build")
         cls.device = device
         torch.set_float32_matmul_precision("highest")  # no TF32
+        torch.backends.cudnn.allow_tf32 = False
+        torch.backends.cudnn.deterministic = True
         torch.set_flush_denormal(True)  # the velocity of a dead unit decays into them, and they are slow
 
     def __init__(self, model: Model, weights: Weights, seed: int) -> None:
-        self.model, self.shapes = model, {name: array.shape for name, array in weights.items()}
-        stack = stack_of(weights)
-        self.layers = nn.Sequential(*map(build_layer, model.layers, model.widths, [stack] * len(model.layers)))
-        self.layers.to(self.device)
-        self.transposed = {name for name in weights if is_matrix(name) and not stack}
-        self.tensors = {}
-        for name, array in weights.items():
-            index, role = index_and_role(name)
-            tensor = self.tensors[name] = getattr(self.layers[index], ATTRIBUTES.get(role, role))
-            tensor.data.copy_(torch.tensor(array.T if name in self.transposed else array).reshape(tensor.shape))
-        self.trained = {name: tensor.requires_grad_() for name, tensor in self.tensors.items() if is_trained(name)}
-        self.matrices = {name: tensor.data for name, tensor in self.tensors.items() if is_matrix(name)}
+        self.model, self.layers = model, Network(model, weights, self.device, tuned=True)
+        self.tensors = self.layers.tensors
+        self.trained = {name: self.tensors[name] for name in model.trained}
         self.optimizer = build_optimizer(model, self.trained)
         self.schedule = build_schedule(model, self.optimizer)
         self.updates = 0
         torch.manual_seed(seed)
 
     def weights(self) -> Weights:
-        return {name: self._in_spec_layout(name, tensor) for name, tensor in self.tensors.items()}
+        return {name: self.layers.in_spec_layout(name, tensor) for name, tensor in self.tensors.items()}
 
     def step(self, batch: Batch) -> Trace:
         self.layers.train()
         x, y, share = map(self._tensor, batch)
-        outputs, losses = self._step(x, y, share)
-        gradients = {name: self._in_spec_layout(name, tensor.grad) for name, tensor in self.trained.items()}
+        outputs, losses = self._backpropagate(x, y, share, traced=True)
+        gradients = {
+            name: self.layers.in_spec_layout(name, tensor.grad).copy() for name, tensor in self.trained.items()
+        }
+        gradients |= {output_of(index): _array(outputs[index].grad).copy() for index in self.model.after_trained}
+        self._update()
         return Trace([_array(output) for output in outputs], _array((losses * share).sum(-1)), gradients)
 
     def train(self, batches: Batch) -> None:
         self.layers.train()
         for x, y, share in zip(*map(self._tensor, batches), strict=True):
-            self._step(x, y, share)
+            self._backpropagate(x, y, share)
+            self._update()
         if self.device == "cuda":
             torch.cuda.synchronize()
 
     def forward(self, x: Array) -> list[Array]:
+        return [_array(output) for output in self._infer(x)]
+
+    def predict(self, x: Array) -> Array:
+        return _array(self.layers.scores(self._infer(x)))
+
+    def _infer(self, x: Array) -> list[Tensor]:
         self.layers.eval()
         with torch.inference_mode():
-            return [_array(output) for output in self._outputs(self._tensor(x))]
-
-    def _outputs(self, x: Tensor) -> list[Tensor]:
-        return [x := layer(x) for layer in self.layers]
+            return self.layers.forward(self._tensor(x))
 
     def _losses(self, scores: Tensor, y: Tensor) -> Tensor:
-        match self.model.task:
-            case "binary":
-                return nn.functional.binary_cross_entropy_with_logits(scores, y, reduction="none").squeeze(-1)
-            case "multiclass":
-                return nn.functional.cross_entropy(scores.movedim(-1, 1), y, reduction="none")
-            case "regression":
-                return nn.functional.mse_loss(scores, y, reduction="none").squeeze(-1)
+        return row_losses(self.model, scores, y)
 
-    def _step(self, x: Tensor, y: Tensor, share: Tensor) -> tuple[list[Tensor], Tensor]:
+    def _backpropagate(self, x: Tensor, y: Tensor, share: Tensor, traced: bool = False) -> tuple[list[Tensor], Tensor]:
         for tensor in self.trained.values():
             tensor.grad = None
-        outputs = self._outputs(x)
-        losses = self._losses(outputs[-1], y)
+        outputs = self.layers.forward(x)
+        for index in self.model.after_trained if traced else ():
+            outputs[index].retain_grad()
+        losses = self._losses(self.layers.scores(outputs), y)
         losses.backward(share)
-        self._update()
         return outputs, losses
 
     def _update(self) -> None:
         spec, groups = self.model.optimizer, self.optimizer.param_groups
         rate = groups[0]["lr"]
         self.updates += 1
-        if spec.kind == "adam":
-            for group in groups:
+        if spec.clip_value:
+            nn.utils.clip_grad_value_(self.trained.values(), spec.clip_value)
+        if spec.clip_norm:
+            gradients = [tensor.grad for tensor in self.trained.values()]
+            torch._foreach_mul_(
+                gradients, spec.clip_norm / nn.utils.get_total_norm(gradients).clamp(min=spec.clip_norm)
+            )
+        for group in groups:
+            if spec.kind == "adam":
                 group["eps"] = spec.epsilon / math.sqrt(1 - spec.beta2**self.updates)
-        if spec.weight_decay:
-            torch._foreach_mul_(list(self.matrices.values()), 1 - rate * spec.weight_decay)
+            if decay := group.get("decoupled_decay"):
+                torch._foreach_mul_([tensor.data for tensor in group["params"]], 1 - group["lr"] * decay)
         self.optimizer.step()
         if spec.max_norm:
-            for name, matrix in self.matrices.items():
-                lengths = torch.linalg.vector_norm(matrix, dim=-1 if name in self.transposed else -2, keepdim=True)
+            for name in filter(is_decayed, self.trained):
+                matrix = self.trained[name].data
+                incoming = -2 if self.layers.stack else tuple(range(1, matrix.ndim))
+                lengths = torch.linalg.vector_norm(matrix, dim=incoming, keepdim=True)
                 matrix.mul_(spec.max_norm / lengths.clamp(min=spec.max_norm))
-        # Past its end, PyTorch's cosine would rise again.
-        if spec.schedule and self.schedule and (spec.schedule.kind != "cosine" or self.updates <= self.schedule.T_max):
+        if self.schedule:
             self.schedule.step()
             if spec.momentum and 0 < groups[0]["lr"] != rate:
                 velocities = [state["momentum_buffer"] for state in self.optimizer.state.values()]
@@ -214,9 +225,6 @@ class TorchAdapter(Adapter):
 
     def _tensor(self, array: Array) -> Tensor:
         return torch.from_numpy(array).to(self.device)
-
-    def _in_spec_layout(self, name: str, tensor: Tensor) -> Array:
-        return _array(tensor.T if name in self.transposed else tensor).reshape(self.shapes[name])
 
 
 def _array(tensor: Tensor) -> Array:

@@ -7,7 +7,7 @@ import torch
 from dropbench.network import BatchNorm, Dense, Dropout, Layer, index_and_role
 from dropbench.porting.portable import Portable, setting
 
-from .adapter import ACTIVATIONS, ATTRIBUTES
+from .operations import ACTIVATIONS, ATTRIBUTES
 
 UNIT_DROPOUT = '''
 
@@ -61,7 +61,7 @@ def _line(layer: Layer, inputs: int) -> str:
         case _ if layer.kind == "leaky_relu":
             return f"nn.LeakyReLU({layer.slope})"
         case _:
-            return f"nn.{ACTIVATIONS[layer.kind].__name__}()"
+            return ACTIVATIONS[layer.kind]
 
 
 def source(network: Portable) -> str:

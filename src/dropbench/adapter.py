@@ -2,18 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar
 
 from dropbench.errors import UsageError
-from dropbench.network import Array, Batch, Model, Weights
-
-
-class Trace(NamedTuple):
-    """What one training step computed, as NumPy arrays."""
-
-    outputs: list[Array]  # of each layer
-    loss: Any  # the mean over the batch, without any L2 penalty; one for each model of a stack
-    gradients: Weights  # of that loss
+from dropbench.network import Array, Batch, Model, Trace, Weights
 
 
 def each_step(batches: Batch) -> Iterator[Batch]:
@@ -28,7 +20,7 @@ class Adapter(ABC):
     """
 
     stacks: ClassVar[bool] = False  # whether weights and batches may have a leading axis of models
-    conventions: ClassVar[tuple[str, ...]] = ()  # declared departures from the spec; see reference/conventions.py
+    conventions: ClassVar[tuple[str, ...]] = ()  # declared departures from the spec; see judge/conventions.py
     packages: ClassVar[tuple[str, ...]] = ()  # imported modules whose versions the results depend on
 
     @classmethod
@@ -59,5 +51,5 @@ class Adapter(ABC):
             self.step(batch)
 
     def predict(self, x: Array) -> Array:
-        """The last layer's output in inference mode. Override it for speed."""
+        """The scores in inference mode, as (rows, outputs). Override it for speed, or if there are several outputs."""
         return self.forward(x)[-1]

@@ -28,7 +28,10 @@ class Frozen(BaseModel):
             raise UsageError(f"{origin}: {explain(error)}" if origin else explain(error)) from None
 
     def replace(self, **changes: Any) -> Self:
-        return self.model_copy(update=changes)
+        """A copy with these changes, which are validated like any other input."""
+        changed = self.parse({name: getattr(self, name) for name in type(self).model_fields} | changes)
+        changed.model_fields_set.intersection_update({*self.model_fields_set, *changes})
+        return changed
 
 
 def explain(error: ValidationError) -> str:

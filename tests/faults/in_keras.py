@@ -87,7 +87,7 @@ class MaxNormAxis(KerasAdapter):
 class OneSeedForAllLayers(KerasAdapter):
     def __init__(self, model, weights, seed):
         super().__init__(model, weights, seed)
-        self.layers = [
+        self.layers[:] = [
             keras.layers.Dropout(each.rate, seed=seed) if hasattr(each, "rate") else each for each in self.layers
         ]
 

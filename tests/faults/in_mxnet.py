@@ -2,18 +2,16 @@ import numpy as np
 from mxnet import gluon, sym
 
 from dropbench.adapter import Batch, each_step
-from dropbench.adapters.mxnet.adapter import MXNetAdapter, build_layer
+from dropbench.adapters.mxnet.adapter import MXNetAdapter
 from faults import HALVING, NORMED, PLAIN, SGD, fault, with_layers
 
 
 class OwnLayer(MXNetAdapter):
     """Builds layers of one `kind` with `build`."""
 
-    def _outputs(self, x, training):
-        layers = enumerate(self.model.layers)
-        return [
-            x := self.build(x, i, each) if each.kind == self.kind else build_layer(each, i, x, ()) for i, each in layers
-        ]
+    def _layer(self, index, values):
+        layer = self.model.layers[index]
+        return self.build(values[index - 1], index, layer) if layer.kind == self.kind else super()._layer(index, values)
 
 
 class OwnBatches(MXNetAdapter):
@@ -52,7 +50,7 @@ class FixGamma(OwnLayer):
     kind = "batch_norm"
 
     def build(self, x, index, layer):
-        weights = (sym.var(f"{index}.{role}") for role in ("scale", "shift", "mean", "variance"))
+        weights = (self.network.parameters[f"{index}.{role}"].var() for role in ("scale", "shift", "mean", "variance"))
         return sym.BatchNorm(x, *weights, eps=layer.epsilon)
 
 
@@ -93,7 +91,7 @@ class TrainerDividesAgain(MXNetAdapter):
         self.rows = len(batch.x)
 
     def _update(self):
-        self.flat_gradient /= self.rows
+        self.groups[0].flat_gradient /= self.rows
         super()._update()
 
 
@@ -123,11 +121,11 @@ class DroppedBatch(OwnBatches):
 class ScheduleFromOne(MXNetAdapter):
     def __init__(self, model, weights, seed):
         super().__init__(model, weights, seed)
-        self.optimizer.lr_scheduler = lambda update: 0.05 * 0.5 ** (update / model.schedule_steps)
+        self.groups[0].optimizer.lr_scheduler = lambda update: 0.05 * 0.5 ** (update / model.schedule_steps)
 
 
 @fault("epsilon of 1e-08 where the spec has 1e-07", optimizer={"kind": "adam"})
 class DefaultAdamEpsilon(MXNetAdapter):
     def __init__(self, model, weights, seed):
         super().__init__(model, weights, seed)
-        self.optimizer.epsilon = 1e-8
+        self.groups[0].optimizer.epsilon = 1e-8

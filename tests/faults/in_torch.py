@@ -75,16 +75,16 @@ class OneMaskForAllModels(OwnDropout):
 
 @fault("reuses a mask from one step to another")
 class ReseededEachEpoch(TorchAdapter):
-    def _step(self, *batch):
+    def _backpropagate(self, *batch, **options):
         if self.updates and self.updates % self.model.steps_per_epoch == 0:
             torch.manual_seed(torch.initial_seed())
-        return super()._step(*batch)
+        return super()._backpropagate(*batch, **options)
 
 
 @fault("trains with dropout off, from step 9 on")
 class StaysInEvalMode(TorchAdapter):
-    def forward(self, x):
-        outputs = super().forward(x)
+    def predict(self, x):
+        outputs = super().predict(x)
         self.layers.train = lambda mode=True: None
         return outputs
 
@@ -177,7 +177,8 @@ class SquareNotTransposed(TorchAdapter):
     def __init__(self, model, weights, seed):
         square = {name: array.T for name, array in weights.items() if array.shape == (24, 24)}
         super().__init__(model, weights | square, seed)
-        self.transposed -= set(square)
+        honest = self.layers.in_spec_layout
+        self.layers.in_spec_layout = lambda name, tensor: honest(name, tensor.T if name in square else tensor)
 
 
 @fault("does not start from the weights that it is given")
@@ -186,14 +187,14 @@ class OwnFirstWeights(TorchAdapter):
         super().__init__(model, weights | {"0.bias": weights["0.bias"] + np.float32(0.01)}, seed)
 
 
-@fault("no known convention or mistake explains this")
+@fault("clip value of 0.05 where the spec has none")
 class ClipsGradients(TorchAdapter):
     def _update(self):
         nn.utils.clip_grad_value_(self.trained.values(), 0.05)
         super()._update()
 
 
-@fault("no known convention or mistake explains this", task="multiclass")
+@fault("label smoothing of 0.001 where the spec has 0", task="multiclass")
 class SmoothsLabels(TorchAdapter):
     def _losses(self, scores, y):
         return nn.functional.cross_entropy(scores, y, reduction="none", label_smoothing=0.001)
@@ -205,3 +206,68 @@ class LearnsFromTestRows(TorchAdapter):
         outputs = super().predict(x)
         self.tensors["1.mean"] += 0.01
         return outputs
+
+
+@fault("no known convention or mistake explains this")
+class SquashesGradients(TorchAdapter):
+    def _update(self):
+        for tensor in self.trained.values():
+            tensor.grad = tensor.grad / (1 + 10 * tensor.grad.abs())
+        super()._update()
+
+
+@fault("never clears its gradients")
+class NeverClears(TorchAdapter):
+    def _backpropagate(self, *batch, **options):
+        earlier = {name: tensor.grad for name, tensor in self.trained.items() if tensor.grad is not None}
+        found = super()._backpropagate(*batch, **options)
+        for name, gradient in earlier.items():
+            self.trained[name].grad += gradient
+        return found
+
+
+@fault("l2 of 0.005 where the spec has 0.01; and it decays biases", optimizer=SGD | {"l2": 0.01})
+class HalfTheL2OnEverything(TorchAdapter):
+    def __init__(self, model, weights, seed):
+        super().__init__(model, weights, seed)
+        for group in self.optimizer.param_groups:
+            group["weight_decay"] = 0.005
+
+
+@fault("learning rate of 0.1 where the spec has 0.05, and uses a sgd momentum of 0.8")
+class RateAndMomentum(TorchAdapter):
+    def __init__(self, model, weights, seed):
+        super().__init__(model.with_optimizer(learning_rate=0.1, momentum=0.8), weights, seed)
+
+
+@fault("epsilon of 0.001 where the spec has 1e-05; and it uses tanh where the spec has relu", network=NORMED)
+class TwoWrongLayers(TorchAdapter):
+    def __init__(self, model, weights, seed):
+        super().__init__(
+            with_layers(with_layers(model, "relu", kind="tanh"), "batch_norm", epsilon=1e-3), weights, seed
+        )
+
+
+@fault("predict() gives other outputs than its forward()")
+class PredictsWholeChunksOnly(TorchAdapter):
+    def predict(self, x):
+        scores = super().predict(x).copy()
+        scores[len(x) // 256 * 256 or len(x) :] = 0
+        return scores
+
+
+@fault("predict() gives other outputs than its forward()")
+class SquashesOneRow(TorchAdapter):
+    def predict(self, x):
+        return np.tanh(super().predict(x)) if len(x) == 1 else super().predict(x)
+
+
+@fault("values where the rate is 0.5", network={"hidden": [1, 1], "dropout": 0.5})
+class NarrowAndOffByOnePoint(ShareOffByOnePoint):
+    pass
+
+
+@fault("same masks whatever the seed", network={"hidden": [1], "dropout": 0.99})
+class NarrowWithFixedSeed(TorchAdapter):
+    def __init__(self, model, weights, seed):
+        super().__init__(model, weights, 7)

@@ -9,6 +9,7 @@ import numpy as np
 from dropbench.adapter import Adapter
 from dropbench.errors import JobError
 from dropbench.execution.job import Host
+from dropbench.jobs.verification.inference import ScoredRows
 from dropbench.network import Array
 from dropbench.network.losses import predictions, row_losses
 from dropbench.study.feed import CHUNK_VALUES, Feed, padded
@@ -19,8 +20,8 @@ CURVE_COLUMNS = ("train_loss", "train_accuracy", "test_loss", "test_accuracy")
 class Evaluation:
     """Parts of each model's rows, one after another. It goes a piece at a time, so many classes need little memory."""
 
-    def __init__(self, host: Host, feed: Feed, *parts: list[Array]) -> None:
-        self.host, self.feed = host, feed
+    def __init__(self, host: Host, feed: Feed, *parts: list[Array], audit: ScoredRows | None = None) -> None:
+        self.host, self.feed, self.audit = host, feed, audit
         tables, real = zip(*map(padded, parts), strict=True)
         self.rows = np.hstack(tables)
         self.starts = [0, *accumulate(table.shape[1] for table in tables)]
@@ -52,6 +53,8 @@ class Evaluation:
             scores = network.predict(x).reshape(*y.shape[:2], -1)
             if not np.isfinite(scores).all():
                 raise JobError("the loss turned NaN or infinite; lower the learning rate, or scale the data")
+            if self.audit:
+                self.audit.add(x, scores)
             yield scores, y, counted
 
     def _pieces(self) -> Iterator[tuple[Array, Array, Array]]:

@@ -11,7 +11,8 @@ from dropbench.adapter import Adapter
 from dropbench.execution.job import Host, Job
 from dropbench.frozen import Frozen
 from dropbench.jobs.evaluation import CURVE_COLUMNS, Evaluation
-from dropbench.jobs.verification.job import check_trained
+from dropbench.jobs.verification.inference import ScoredRows
+from dropbench.jobs.verification.job import check_scored, check_trained
 from dropbench.judge.findings import Check
 from dropbench.network import Array, Model, Weights, copied
 from dropbench.study.data import Dataset
@@ -55,6 +56,7 @@ class Tested(NamedTuple):
     predicted: Array
     by_row: dict[str, Array]
     thresholds: Array
+    checks: list[Check]
 
 
 class BestEpochs:
@@ -88,21 +90,23 @@ class Train(Job[Trained]):
         data, members = host.data, self.members
         feed = Feed(self.recipe, data, members, self.seed)
         network, best = feed.network(host.adapter), BestEpochs(feed) if self.validation else None
-        curves, seconds = self._train(host, feed, network, best)
-        tested = self._test(host, feed, network)
+        curves, seconds, scored = self._train(host, feed, network, best)
+        tested = self._test(host, feed, network, scored)
+        checks = tested.checks
         entries: list[dict[str, Any]] = [{} for _ in members]
         unstopped, final = {}, network.weights()
         if best:
             stopped, final = best.network(host.adapter), best.weights
             unstopped = tested.by_row | {"predicted": tested.predicted}
-            tested = self._test(host, feed, stopped)
+            tested = self._test(host, feed, stopped, ScoredRows(feed.model, final))
+            checks += tested.checks
             entries = [{"best_epoch": epoch} for epoch in best.epochs.tolist()]
         for entry, member, summary, threshold in zip(
             entries, members, tested.summaries, tested.thresholds.tolist(), strict=True
         ):
             entry |= _entry(data, member, summary) | {"threshold": threshold}
         weights = {name: np.array(array).reshape(-1, *feed.model.shapes[name]) for name, array in final.items()}
-        checks = check_trained(host, network, feed)
+        checks += check_trained(host, network, feed)
         return Trained(
             model=feed.model,
             members=entries,
@@ -116,15 +120,17 @@ class Train(Job[Trained]):
             misread=_misread(data, members[0].test, tested.predicted[0]),
             seconds=seconds,
             host=platform.node(),
-            checks=[Check(**each) for each in checks],
+            checks=checks,
         )
 
     @property
     def _parts(self) -> tuple[list[Array], list[Array]]:
         return [member.train for member in self.members], [member.test for member in self.members]
 
-    def _train(self, host: Host, feed: Feed, network: Adapter, best: BestEpochs | None) -> tuple[Array, float]:
-        """The curves, and the seconds that training took."""
+    def _train(
+        self, host: Host, feed: Feed, network: Adapter, best: BestEpochs | None
+    ) -> tuple[Array, float, ScoredRows]:
+        """The curves, the seconds that training took, and the predictions of the curves' last point."""
         sizes = STOPPING_CURVE_ROWS if best else CURVE_ROWS
         parts = [
             [sample(rows, most, self.seed) for rows in part] for part, most in zip(self._parts, sizes, strict=True)
@@ -137,23 +143,26 @@ class Train(Job[Trained]):
                 network.train(batches)
                 seconds += perf_counter() - start
                 host.tick(epoch / self.recipe.training.epochs)
+            if epoch == self.recipe.training.epochs:
+                watched.audit = scored = ScoredRows(feed.model, network.weights())
             curve, of_validation = np.hsplit(watched.measure(network)[0], [len(CURVE_COLUMNS)])
             curves.append(curve.astype(np.float32))
             if best:
                 best.note(epoch, of_validation[:, 0], network)
-        return np.stack(curves), seconds
+        return np.stack(curves), seconds, scored
 
-    def _test(self, host: Host, feed: Feed, network: Adapter) -> Tested:
+    def _test(self, host: Host, feed: Feed, network: Adapter, scored: ScoredRows) -> Tested:
         train, test = self._parts
         thresholds = self._thresholds(host, feed, network) if self.fit_threshold else None
-        final = Evaluation(host, feed, train, test)
+        final = Evaluation(host, feed, train, test, audit=scored)
         summaries, pieces = final.measure(network, thresholds)
         predicted = np.hstack(pieces)[:, final.starts[1] :]
         if "y_shift" in feed.scaling:
             predicted = predicted / feed.scaling["y_scale"] + feed.scaling["y_shift"]
-        by_row = _by_row(feed, Evaluation(host, feed, test).scores(network)) if self.by_row else {}
+        by_row = _by_row(feed, Evaluation(host, feed, test, audit=scored).scores(network)) if self.by_row else {}
         predicted = predicted.astype(np.int16 if feed.data.classes else float)
-        return Tested(summaries, predicted, by_row, np.zeros(len(test)) if thresholds is None else thresholds)
+        thresholds = np.zeros(len(test)) if thresholds is None else thresholds
+        return Tested(summaries, predicted, by_row, thresholds, check_scored(host, network, feed.model, scored))
 
     def _thresholds(self, host: Host, feed: Feed, network: Adapter) -> Array:
         known = self._parts[0]

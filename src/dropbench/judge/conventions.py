@@ -1,11 +1,14 @@
-"""Known departures from the spec. An adapter may declare one by name, and the diagnosis tries them all."""
+"""Known departures in loss and update, beside those that each layer knows. A framework may declare some."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
+from dropbench.errors import UsageError
 from dropbench.judge import departures
-from dropbench.network import Model, layers, optimizers
+from dropbench.network import BatchNorm, Model, optimizers
+from dropbench.network.operations.base import Mistake
 from dropbench.network.reference import Formula, Reference
 
 
@@ -21,10 +24,30 @@ class Convention:
         return replace(reference, model=self.edit(reference.model), **self.formulas)
 
 
-def _in_layers(kind: str, changes: Callable[[Any], dict]) -> Callable[[Model], Model]:
-    return lambda model: model.replace(
-        layers=tuple(layer.replace(**changes(layer)) if layer.kind == kind else layer for layer in model.layers)
-    )
+def in_layers(model: Model, indexes: Iterable[int]) -> dict[str, Convention]:
+    """The mistakes that these layers know, each made in all of them that can make it."""
+    found: dict[str, dict[int, Mistake]] = {}
+    for index in indexes:
+        for mistake in model.layers[index].mistakes(model.input_shape(index)):
+            found.setdefault(mistake.id, {})[index] = mistake
+    conventions = {}
+    for name, mistakes in found.items():
+        first, others = next(iter(mistakes.values())), {index: each.instead for index, each in mistakes.items()}
+        conventions[name] = Convention(first.does, first.fix, edit=partial(Model.swapped, others=others))
+    return conventions
+
+
+def declared(names: Iterable[str], model: Model) -> dict[str, Convention]:
+    """Those of a framework's conventions that matter for this model."""
+    if unknown := [name for name in names if name not in DECLARABLE]:
+        raise UsageError(f"no convention {unknown[0]!r} can be declared; choose from {', '.join(DECLARABLE)}")
+    norms = (index for index, layer in enumerate(model.layers) if isinstance(layer, BatchNorm) and not layer.held)
+    known = applicable(IN_UPDATE, model) | in_layers(model, norms)
+    return {name: known[name] for name in names if name in known}
+
+
+def applicable(conventions: dict[str, Convention], model: Model) -> dict[str, Convention]:
+    return {name: convention for name, convention in conventions.items() if convention.applies(model)}
 
 
 def _in_optimizer(changes: Callable[[Any], dict]) -> Callable[[Model], Model]:
@@ -32,78 +55,10 @@ def _in_optimizer(changes: Callable[[Any], dict]) -> Callable[[Model], Model]:
 
 
 def _has(kind: str) -> Callable[[Model], bool]:
-    return lambda model: model.has(kind) or kind in (model.task, model.optimizer.kind)
+    return lambda model: kind in (model.task, model.optimizer.kind)
 
 
-CONVENTIONS = {
-    "dropout_off": Convention(
-        "trains with dropout off",
-        "switch to training mode before every step, also after an evaluation",
-        _has("dropout"),
-        edit=_in_layers("dropout", lambda _: {"rate": 0.0}),
-    ),
-    "keep_probability": Convention(
-        "takes the keep probability for the drop rate",
-        "pass the share to drop",
-        _has("dropout"),
-        edit=_in_layers("dropout", lambda layer: {"rate": 1 - layer.rate}),
-    ),
-    "dropout_unscaled": Convention(
-        "does not scale the values that dropout keeps",
-        "multiply them by 1 / (1 - rate)",
-        _has("dropout"),
-        departures.dropout(lambda kept, _: kept, lambda kept, _: kept),
-    ),
-    "backward_without_mask": Convention(
-        "does not apply dropout's mask in the backward pass",
-        "multiply the gradient by the forward pass's mask and scale",
-        _has("dropout"),
-        departures.dropout(departures.inverted, lambda *_: 1.0),
-    ),
-    "backward_without_scale": Convention(
-        "does not scale dropout's gradient",
-        "multiply the gradient by 1 / (1 - rate) too",
-        _has("dropout"),
-        departures.dropout(departures.inverted, lambda kept, _: kept),
-    ),
-    "mask_not_shared": Convention(
-        "does not share the mask along the axis that the spec names",
-        "set noise_shape, axes or Dropout1d",
-        _has("dropout"),
-        edit=_in_layers("dropout", lambda _: {"shared_along": None}),
-    ),
-    "transposed_matrix": Convention(
-        "uses a square matrix transposed",
-        "weights come as (inputs, units); PyTorch and MXNet store (units, inputs)",
-        formulas={"dense": departures.transposed},
-    ),
-    "tanh_gelu": Convention(
-        "approximates GELU with tanh", "use the exact form", _has("gelu"), {"activation": departures.tanh_gelu}
-    ),
-    "batch_norm_momentum_reversed": Convention(
-        "gives batch norm's momentum to the new value",
-        "pass 1 - momentum",
-        _has("batch_norm"),
-        edit=_in_layers("batch_norm", lambda layer: {"momentum": 1 - layer.momentum}),
-    ),
-    "unbiased_running_variance": Convention(
-        "keeps an unbiased running variance, as PyTorch does",
-        "declare the convention unbiased_running_variance",
-        _has("batch_norm"),
-        {"running_statistics": departures.unbiased_variance},
-    ),
-    "batch_norm_scale_ignored": Convention(
-        "ignores batch norm's stored scale (gamma)",
-        "turn fix_gamma off",
-        _has("batch_norm"),
-        {"batch_norm": departures.scale_ignored},
-    ),
-    "batch_norm_mode_reversed": Convention(
-        "runs batch norm in the wrong mode",
-        "use the batch's statistics in training and the running ones at inference",
-        _has("batch_norm"),
-        {"batch_norm": lambda layer, x, own, training: layers.batch_norm(layer, x, own, not training)},
-    ),
+IN_LOSS = {
     "squashed_twice": Convention(
         "applies softmax or sigmoid before a loss that applies it again",
         "give the loss raw scores",
@@ -132,16 +87,6 @@ CONVENTIONS = {
         "divide in the loss or in the optimizer's step, not both",
         formulas=departures.with_shares(lambda _, batch: batch.share.astype(float) ** 2),
     ),
-    "optimizer_divides": Convention(
-        "divides the gradient by the batch size again in the optimizer, as Gluon's step(n) does",
-        "divide in the loss or in the optimizer's step, not both",
-        formulas={"rescale": lambda gradient, rows: gradient / rows},
-    ),
-    "optimizer_sums": Convention(
-        "updates with the sum of the rows' gradients, not their mean",
-        "divide by the batch size",
-        formulas={"rescale": lambda gradient, rows: gradient * rows},
-    ),
     "halved_loss": Convention(
         "halves the loss, as Gluon's L2Loss does",
         "use the whole squared error",
@@ -156,6 +101,68 @@ CONVENTIONS = {
         "pads a short last batch with repeated rows",
         "train on the rows given",
         formulas=departures.with_shares(departures.padded),
+    ),
+    **{
+        f"{kind}_loss": Convention(
+            f"uses the {kind} loss",
+            "follow loss.kind",
+            lambda model: model.task == "regression",
+            edit=partial(Model.with_loss, kind=kind),
+        )
+        for kind in ("squared", "absolute", "huber")
+    },
+    "class_weights_ignored": Convention(
+        "does not weight the classes",
+        "multiply each row's loss by its class's weight",
+        lambda model: model.loss.class_weights,
+        edit=partial(Model.with_loss, class_weights=None),
+    ),
+    "class_weights_normalized": Convention(
+        "divides a weighted loss by the sum of the weights, as PyTorch's CrossEntropyLoss does",
+        "divide by the number of rows",
+        lambda model: model.loss.class_weights,
+        departures.with_shares(departures.class_weights_normalized),
+    ),
+    "gradients_not_cleared": Convention(
+        "never clears its gradients, so each step's are added to those before",
+        "clear them before each backward pass, as with zero_grad()",
+        formulas={"accumulate": departures.never_cleared},
+    ),
+}
+IN_UPDATE = {
+    "optimizer_divides": Convention(
+        "divides the gradient by the batch size again in the optimizer, as Gluon's step(n) does",
+        "divide in the loss or in the optimizer's step, not both",
+        formulas={"rescale": lambda gradient, rows: gradient / rows},
+    ),
+    "optimizer_sums": Convention(
+        "updates with the sum of the rows' gradients, not their mean",
+        "divide by the batch size",
+        formulas={"rescale": lambda gradient, rows: gradient * rows},
+    ),
+    "clipping_ignored": Convention(
+        "does not clip the gradients",
+        "clip them between the backward pass and the update",
+        lambda model: model.optimizer.clip_value or model.optimizer.clip_norm,
+        edit=_in_optimizer(lambda _: {"clip_value": None, "clip_norm": None}),
+    ),
+    "clipped_one_by_one": Convention(
+        "clips each gradient's norm by itself, as Keras' clipnorm does",
+        "clip the norm of all together, as with global_clipnorm",
+        lambda model: model.optimizer.clip_norm,
+        {"clipped": departures.clipped_one_by_one},
+    ),
+    "clip_norm_epsilon": Convention(
+        "adds 1e-6 to the gradients' norm when it clips, as PyTorch does",
+        "declare the convention clip_norm_epsilon",
+        lambda model: model.optimizer.clip_norm,
+        {"clipped": departures.clip_norm_epsilon},
+    ),
+    "groups_ignored": Convention(
+        "trains all layers with the same settings",
+        "follow model.groups",
+        lambda model: model.optimizer.groups,
+        edit=_in_optimizer(lambda _: {"groups": ()}),
     ),
     "momentum_rate_outside": Convention(
         "keeps the learning rate outside the velocity, as PyTorch does, which differs under a schedule",
@@ -195,7 +202,7 @@ CONVENTIONS = {
     ),
     "decay_on_biases": Convention(
         "decays biases and batch norm's weights too",
-        "decay the dense matrices alone",
+        "decay matrices and kernels alone",
         lambda model: model.optimizer.l2 or model.optimizer.weight_decay,
         {"decays": lambda _: True},
     ),
@@ -247,4 +254,5 @@ DECLARABLE = {
     "max_norm_epsilon": "updates",
     "decay_on_biases": "updates",
     "schedule_early": "updates",
+    "clip_norm_epsilon": "updates",
 }

@@ -1,58 +1,16 @@
-"""The formulas that differ from the spec's. `conventions` names and explains each one."""
+"""The losses and updates that differ from the spec's. `conventions` names and explains each one."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from dropbench.adapter import Batch
-from dropbench.network import Activation, BatchNorm, Model, layers, losses, optimizers
+from dropbench.network import Batch, Model, Optimizer, losses, optimizers
+from dropbench.network.operations.activations import log_softmax, sigmoid
+from dropbench.network.operations.base import Number, Roles
 from dropbench.network.optimizers import State, Step
 from dropbench.network.reference import Formula
-from dropbench.network.rounding import Rounded, Values, value_of
-
-
-def dropout(forward: Formula, backward: Formula) -> dict[str, Formula]:
-    """Dropout whose factors, as functions of the mask and the rate, differ between the two passes."""
-    return {"dropout": lambda rate, x, kept: layers.elementwise(x * forward(kept, rate), lambda: backward(kept, rate))}
-
-
-def inverted(kept: Values, rate: Values) -> Values:
-    return kept / (1 - rate)
-
-
-def tanh_gelu(layer: Activation, x: Values) -> tuple[Values, layers.Backward]:
-    if layer.kind != "gelu":
-        return layers.activation(layer, x)
-    root = np.sqrt(2 / np.pi)
-    curve = np.tanh(root * (x + 0.044715 * x * x * x))
-    slope = 0.5 + 0.5 * curve + 0.5 * x * (1 - curve * curve) * root * (1 + 3 * 0.044715 * x * x)
-    return layers.elementwise(0.5 * x * (1 + curve), lambda: slope)
-
-
-def unbiased_variance(momentum: Values, x: Values, own: layers.Roles) -> layers.Roles:
-    variance = layers.moments(x)[1] * (x.shape[-2] / (x.shape[-2] - 1))
-    running = optimizers.average(own["variance"], variance, momentum)
-    return layers.running_statistics(momentum, x, own) | {"variance": running}
-
-
-def scale_ignored(layer: BatchNorm, x: Values, own: layers.Roles, training: bool) -> tuple[Values, layers.Backward]:
-    output, backward = layers.batch_norm(layer, x, {role: own[role] for role in own if role != "scale"}, training)
-    untrained = {"scale": Rounded(np.zeros(own["scale"].shape))} if "scale" in own else {}
-    return output, lambda delta: (backward(delta)[0], backward(delta)[1] | untrained)
-
-
-def transposed(x: Values, own: layers.Roles) -> tuple[Values, layers.Backward]:
-    inputs, units = own["weight"].shape[-2:]
-    if inputs != units:
-        return layers.dense(x, own)
-    output, backward = layers.dense(x, own | {"weight": own["weight"].swapaxes(-1, -2)})
-
-    def transposed_backward(delta: Values) -> tuple[Any, layers.Roles]:
-        of_input, gradients = backward(delta)
-        return of_input, gradients | {"weight": gradients["weight"].swapaxes(-1, -2)}
-
-    return output, transposed_backward
+from dropbench.network.rounding import Rounded, Values, summing, value_of
 
 
 def with_shares(shares: Callable[[Model, Batch], Any]) -> dict[str, Formula]:
@@ -64,7 +22,7 @@ def padded(model: Model, batch: Batch) -> Any:
 
 
 def squashed_twice(model: Model, scores: Values, batch: Batch) -> tuple[Values, Values]:
-    squashed = layers.sigmoid(scores) if model.task == "binary" else np.exp(losses.log_softmax(scores))
+    squashed = sigmoid(scores) if model.task == "binary" else np.exp(log_softmax(scores))
     loss, delta = losses.loss(model, squashed, batch)
     rest = delta * squashed if model.task == "binary" else (delta * squashed).sum(-1, keepdims=True)
     return loss, squashed * (delta - rest)
@@ -109,7 +67,26 @@ def max_norm_epsilon(weight: Values, limit: float) -> Values:
 
 
 def scheduled(shift: int) -> dict[str, Formula]:
-    def learning_rate(model: Model, index: int, number: optimizers.Number) -> Values:
+    def learning_rate(model: Model, index: int, number: Number) -> Values:
         return optimizers.learning_rate(model, max(0, index + shift), number)
 
     return {"learning_rate": learning_rate}
+
+
+def class_weights_normalized(model: Model, batch: Batch) -> Any:
+    mean_weight = (losses.class_weights(model, batch.y)[..., 0] * batch.share).sum(-1, keepdims=True)
+    return Rounded(batch.share / mean_weight) * Rounded(1.0, summing(batch.share.shape[-1]))
+
+
+def never_cleared(gradient: Values, earlier: Any) -> Values:
+    return gradient if earlier is None else gradient + Rounded(earlier, summing(1) * np.abs(earlier))
+
+
+def clipped_one_by_one(optimizer: Optimizer, gradients: Roles, number: Number) -> Roles:
+    return {name: optimizers.clipped(optimizer, {name: each}, number)[name] for name, each in gradients.items()}
+
+
+def clip_norm_epsilon(optimizer: Optimizer, gradients: Roles, number: Number) -> Roles:
+    limit = optimizer.clip_norm or 0.0
+    factor = number(limit) / np.maximum(optimizers.total_norm(gradients) + 1e-6, limit)
+    return {name: each * factor for name, each in gradients.items()}

@@ -1,152 +1,323 @@
-"""Name the cause of a difference: replay it under each known convention and each wrong setting, and see which fits."""
+"""Name the causes of a difference: replay it under each known mistake and each wrong setting, and see which fit."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import product
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 import numpy as np
 
-from dropbench.judge.conventions import CONVENTIONS, Convention
-from dropbench.judge.findings import Check, Comparison
-from dropbench.network import Activation, ActivationKind, Model
+from dropbench.errors import UsageError
+from dropbench.judge.conventions import IN_LOSS, IN_UPDATE, Convention, applicable, in_layers
+from dropbench.judge.findings import NOT_FINITE, UNKNOWN, Cause, Comparison
+from dropbench.judge.masks import MaskAudit
+from dropbench.judge.shadow import Step
+from dropbench.network import Model, is_trained
 from dropbench.network.reference import Reference
 from dropbench.network.rounding import TINY
 
-UNKNOWN = "no known convention or mistake explains this"
-NOT_FINITE = "the numbers turned NaN or infinite", "lower the learning rate, or scale the data"
-BELOW_ONE = ("rate", "momentum", "beta1", "beta2", "rho")
-# Masks cannot be judged if their layer is wrong, nor their rate if they are not independent.
-RESTS_ON = {"mask_rate": ("layer_outputs", "mask_freshness"), "mask_freshness": ("layer_outputs",)}
-LAYER_SETTINGS = {"dropout": ("rate",), "leaky_relu": ("slope",), "batch_norm": ("epsilon", "momentum")}
+BELOW_ONE = ("rate", "momentum", "beta1", "beta2", "rho", "label_smoothing")
+MOST_FAULTS = 6  # that are looked for in one check
+OUTPUT_CHECKS = ("layer_outputs", "same_outputs")
+
+
+class Failure(NamedTuple):
+    step: Step
+    found: Comparison
+
+
+class Suspect(NamedTuple):
+    id: str
+    mistake: Convention
+
+
+Explanation = tuple[Suspect, ...]  # mistakes that are made together
+Failures = dict[tuple[str, str], Failure]  # the first of each array, in the order in which they came
+
+
+class Diagnosis(NamedTuple):
+    reference: Reference  # with the mistakes that were found
+    faults: list[list[Explanation]]  # for each fault, the explanations that fit it equally well
+    unexplained: bool
+
+    def cause(self, subject: str, since: str = "") -> Cause:
+        """`since` says when the faults began, if not at the start."""
+        if not self.faults:
+            return UNKNOWN
+        clauses, fixes, ids = [], [], []
+        for fitting in self.faults:
+            texts = [", and ".join(each.mistake.does for each in explanation) for explanation in fitting]
+            clauses.append("; or it ".join(texts))
+            fixes += [each.mistake.fix for each in fitting[0]] if len(fitting) == 1 else []
+            ids += [each.id for explanation in fitting for each in explanation]
+        text = f"{subject} {'; and it '.join(clauses)}{since}"
+        if any(len(fitting) > 1 for fitting in self.faults):
+            text = f"several causes fit: {text}"
+        if self.unexplained:
+            text, ids = f"{text}; a further difference has no known cause", [*ids, UNKNOWN.id]
+        return Cause(text, "; and ".join(fixes), " ".join(dict.fromkeys(ids)))
 
 
 class Setting(NamedTuple):
     owner: str
     name: str
-    value: float
+    value: float | None
     change: Callable[..., Model]  # takes a model, and the new value under `name`
 
-    def mistaken_for(self, value: float) -> Convention:
-        does = f"uses a {self.owner} {self.name.replace('_', ' ')} of {value:g} where the spec has {self.value:g}"
-        return Convention(does, f"set it to {self.value:g}", edit=partial(self.change, **{self.name: value}))
+    def mistaken_for(self, value: float) -> Suspect:
+        right = "none" if self.value is None else f"{self.value:g}"
+        does = f"uses a {self.owner} {self.name.replace('_', ' ')} of {value:g} where the spec has {right}"
+        fix = "leave it out" if self.value is None else f"set it to {right}"
+        return Suspect(f"wrong_{self.name}", Convention(does, fix, edit=partial(self.change, **{self.name: value})))
 
 
 @dataclass(frozen=True)
 class Case:
-    """A failed comparison, and the means to try it again under other formulas."""
+    """A check that failed, and the steps that a cause must explain."""
 
-    reference: Reference
-    failure: Comparison
-    retry: Callable[[Reference], Comparison]  # the failed comparison alone
-    holds: Callable[[Reference], bool]  # whether that check passes on every step in view
+    check: str
+    steps: list[Step]
+    # The comparisons of the steps from one number to another, under other formulas.
+    replay: Callable[[Reference, int, int], Iterator[tuple[Step, Comparison]]]
 
-    def residuals(self, reference: Reference) -> np.ndarray:
+    def failures(self, reference: Reference) -> Failures:
+        """Of this check and of the forward pass, which no cause may spoil."""
+        failures: Failures = {}
+        for step, found in self.replay(reference, self.steps[0].number, self.steps[-1].number):
+            if found.ratio > 1 and found.check in (self.check, *OUTPUT_CHECKS):
+                failures.setdefault(found.key, Failure(step, found))
+        return failures
+
+    def residuals(self, reference: Reference | None, failure: Failure) -> np.ndarray:
         """The failed array's errors, over the original limits, so that looser limits explain nothing."""
-        errors = (self.failure.got - self.retry(reference).expected.value) / (self.failure.expected.error + TINY)
+        number, failed = failure.step.number, failure.found
+        replayed = self.replay(reference, number, number) if reference else ()
+        again = next((each for step, each in replayed if step is failure.step and each.key == failed.key), failed)
+        expected = again.expected if again.expected.shape == failed.got.shape else failed.expected
+        errors = (failed.got - expected.value) / (failed.expected.error + TINY)
         return np.nan_to_num(np.ravel(errors), nan=1e30).clip(-1e30, 1e30)
 
-    def explained_by(self, suspect: Convention) -> bool:
-        reference = suspect.applied_to(self.reference)
-        return bool(np.abs(self.residuals(reference)).max() < self.failure.ratio / 2 and self.holds(reference))
+    def draws_fit(self, reference: Reference, index: int | None) -> bool:
+        """Any mask passes a replay, so a cause must also fit the share of values that its layer dropped."""
+        masks = MaskAudit(reference.model)
+        if self.check != "layer_outputs" or index not in masks.layers:
+            return True
+        for step in self.steps:
+            masks.add(step.batch.x, step.trace.outputs, in_window=False)
+        masks.layers = {index: masks.layers[index]}
+        return masks.rate_check().status != "fail"
 
 
-def diagnose(case: Case) -> tuple[str, str]:
-    """The cause and its fix."""
-    if plain := _plain_cause(case):
-        return plain
-    model = case.reference.model
-    named = (convention for convention in CONVENTIONS.values() if convention.applies(model))
-    for suspects in (named, _other_activations(case), _wrong_settings(case)):
-        fitting = list({suspect.does: suspect for suspect in suspects if case.explained_by(suspect)}.values())
-        if len(fitting) == 1:
-            return f"this adapter {fitting[0].does}", fitting[0].fix
-        if fitting:
-            return f"several causes fit: this adapter {'; or it '.join(suspect.does for suspect in fitting)}", ""
-    return UNKNOWN, ""
-
-
-def with_root_causes(checks: list[Check]) -> list[Check]:
-    """A failure that only follows from another takes that one's cause."""
-    failed = {check.check: check for check in checks if check.status == "fail"}
-    named = [check for check in failed.values() if check.cause not in (UNKNOWN, NOT_FINITE[0])]
-
-    def with_root(check: Check) -> Check:
-        if check.cause == NOT_FINITE[0]:
-            roots = named
+def diagnose(case: Case, reference: Reference) -> Diagnosis:
+    """Mend one failing array after another, each by what explains it on every step and spoils no other."""
+    faults: list[list[Explanation]] = []
+    failures, given_up = case.failures(reference), set()
+    for _ in range(MOST_FAULTS):
+        kinds = {
+            key: _kind(reference.model, failure.found) for key, failure in failures.items() if key[0] == case.check
+        }
+        if (key := next((key for key, kind in kinds.items() if kind not in given_up), None)) is None:
+            break
+        if fitting := _explanations(case, reference, failures, failures[key]):
+            fewest = min(len(left) for _, left in fitting)
+            best = {
+                _words(explanation): (explanation, left) for explanation, left in fitting[::-1] if len(left) == fewest
+            }
+            faults.append([explanation for explanation, _ in best.values()][::-1])
+            explanation, failures = best[_words(faults[-1][0])]
+            reference = _under(reference, explanation) or reference
         else:
-            roots = [
-                each for each in named if each.check in RESTS_ON.get(check.check, ()) and "(dropout)" in each.where
-            ]
-        return check.replace(cause=roots[0].cause, fix=roots[0].fix) if roots else check
-
-    return [with_root(check) if check.status == "fail" else check for check in checks]
+            given_up.add(kinds[key])
+    return Diagnosis(reference, faults, any(check == case.check for check, _ in failures))
 
 
-def _plain_cause(case: Case) -> tuple[str, str] | None:
-    model, failure = case.reference.model, case.failure
-    got, expected = failure.got, failure.expected.value
-    if got.shape != expected.shape:
-        if failure.check == "layer_outputs" and got.shape[-2:] == (model.batch_size, expected.shape[-1]):
-            return "this adapter pads a short last batch", "train on the rows given"
-        gave = "nothing" if not got.shape and np.isnan(got) else f"shape {got.shape}"
-        return f"this adapter gives {gave} where shape {expected.shape} is due", "follow the shapes in model.shapes"
-    if not (np.abs(expected) < np.finfo(np.float32).max).all():
-        return NOT_FINITE
-    if not np.isfinite(got).all():
-        if failure.layer is not None and getattr(model.layers[failure.layer], "rate", 0) == 1:
-            return "this adapter's dropout gives NaN at rate 1, as MXNet's does", "multiply by zero at rate 1"
-        return "this adapter gives NaN or infinity where the reference is finite", ""
-    return None
+def _kind(model: Model, found: Comparison) -> str:
+    """What is not tried again once it has no explanation. A forward pass may fail in other kinds of layer too."""
+    return model.layers[found.layer].kind if found.check in OUTPUT_CHECKS and found.layer is not None else ""
+
+
+def _words(explanation: Explanation) -> frozenset[str]:
+    return frozenset(suspect.mistake.does for suspect in explanation)
+
+
+def _under(reference: Reference, explanation: Explanation) -> Reference | None:
+    """None if these mistakes make no valid network of the same shapes."""
+    changed = reference
+    try:
+        for suspect in explanation:
+            changed = suspect.mistake.applied_to(changed)
+    except UsageError:
+        return None
+    same = changed.model.row_shapes == reference.model.row_shapes and changed.model.shapes == reference.model.shapes
+    return changed if same else None
+
+
+def _explanations(
+    case: Case, reference: Reference, failures: Failures, failure: Failure
+) -> list[tuple[Explanation, Failures]]:
+    """Single mistakes, or else pairs, that mend this array. Each comes with the failures that it leaves."""
+    if not np.isfinite(failure.found.ratio):
+        return []
+    fitting: list[tuple[Explanation, Failures]] = []
+    beginnings: list[Explanation] = []  # that mend the first failing step and not the later ones
+
+    def attempt(explanation: Explanation) -> bool:
+        changed = _under(reference, explanation)
+        if changed is None or not np.abs(case.residuals(changed, failure)).max() < max(1, failure.found.ratio / 2):
+            return False
+        left = case.failures(changed)
+        if failure.found.key in left or not left.keys() <= failures.keys():
+            if len(explanation) == 1 and not any(each[0].id == explanation[0].id for each in beginnings):
+                beginnings.append(explanation)
+            return False
+        if not case.draws_fit(changed, failure.found.layer):
+            return False
+        fitting.append((explanation, left))
+        return True
+
+    def attempt_each_after(first: Explanation, base: Reference, again: Failure) -> None:
+        taken = {suspect.id for suspect in first}
+        for suspect in _named(base.model, again.found):
+            if suspect.id not in taken:
+                attempt((*first, suspect))
+        if not any(len(left) == 0 for _, left in fitting):
+            for setting in _settings(base.model, again.found):
+                if f"wrong_{setting.name}" not in taken:
+                    any(attempt((*first, suspect)) for suspect in _fitted(case, base, setting, again))
+
+    attempt_each_after((), reference, failure)
+    for first in list(beginnings):
+        base = _under(reference, first)
+        if base and not fitting and (again := case.failures(base).get(failure.found.key)):
+            attempt_each_after(first, base, again)
+    untouched = case.residuals(None, failure)
+    for suspect in _named(reference.model, failure.found):
+        base = _under(reference, (suspect,))
+        if base and not fitting and np.abs(case.residuals(base, failure) - untouched).max() > 1:
+            attempt_each_after((suspect,), base, failure)
+    return fitting
 
 
 def _scopes(model: Model, index: int) -> list[list[int]]:
-    """A mistake may be in all layers like this one, or in this one alone."""
-    alike = [other for other, layer in enumerate(model.layers) if layer == model.layers[index]]
+    """A mistake may be in all layers of this kind, or in this one alone."""
+    alike = [other for other, layer in enumerate(model.layers) if layer.kind == model.layers[index].kind]
     return [alike] if alike == [index] else [alike, [index]]
 
 
-def _other_activations(case: Case) -> Iterator[Convention]:
-    model, index = case.reference.model, case.failure.layer
-    if index is not None and isinstance(layer := model.layers[index], Activation):
-        for kind, scope in product(get_args(ActivationKind), _scopes(model, index)):
-            edit = partial(Model.with_layers, indexes=scope, kind=kind)
-            yield Convention(f"uses {kind} where the spec has {layer.kind}", f"use {layer.kind}", edit=edit)
+def _named(model: Model, found: Comparison) -> Iterator[Suspect]:
+    scopes: list[list[int]] = []
+    if found.check == "gradients":  # any later layer's backward pass can be at fault
+        consumers = ([index] for index, sources in enumerate(model.sources) if found.layer in sources)
+        scopes = [list(range(len(model.layers))), *consumers]
+    elif found.check != "updates" and found.layer is not None:
+        scopes = _scopes(model, found.layer)
+    for scope in scopes:
+        yield from (Suspect(*pair) for pair in in_layers(model, scope).items())
+    if found.check in ("loss", "gradients", "updates"):
+        conventions = IN_UPDATE if found.check == "updates" else IN_LOSS
+        yield from (Suspect(*pair) for pair in applicable(conventions, model).items())
 
 
-def _settings(case: Case) -> Iterator[Setting]:
+def _settings(model: Model, found: Comparison) -> Iterator[Setting]:
     """The numbers of the spec that bear on the failure."""
-    model, index = case.reference.model, case.failure.layer
-    if case.failure.check == "updates":
+    if found.check == "updates":
         optimizer = model.optimizer
-        for name in ("learning_rate", *optimizer.own_settings, "l2", "weight_decay", "max_norm"):
-            if isinstance(value := getattr(optimizer, name), float):
+        for name in (
+            "learning_rate",
+            *optimizer.own_settings,
+            "l2",
+            "weight_decay",
+            "max_norm",
+            "clip_value",
+            "clip_norm",
+        ):
+            value = getattr(optimizer, name)
+            if isinstance(value, float) or (value is None and name.startswith("clip")):
                 yield Setting(optimizer.kind, name, value, Model.with_optimizer)
-    elif index is not None:
-        layer = model.layers[index]
-        for name, scope in product(LAYER_SETTINGS.get(layer.kind, ()), _scopes(model, index)):
-            yield Setting(layer.kind, name, getattr(layer, name), partial(Model.with_layers, indexes=scope))
+    elif found.check == "loss":
+        name = "delta" if model.task == "regression" else "label_smoothing"
+        yield Setting("loss", name, getattr(model.loss, name), Model.with_loss)
+    elif found.check != "gradients" and found.layer is not None:
+        layer = model.layers[found.layer]
+        for name, value in layer.numbers().items():
+            for scope in _scopes(model, found.layer):
+                same = [index for index in scope if model.layers[index].numbers().get(name) == value]
+                yield Setting(layer.kind, name, value, partial(Model.with_layers, indexes=same))
 
 
-def _wrong_settings(case: Case) -> Iterator[Convention]:
-    """For each setting, the shortest number that explains the failure, if one does."""
-    for setting in _settings(case):
-        fitted = _fit(case, setting)
-        for candidate in dict.fromkeys([0.0, *(float(f"{fitted:.{digits}g}") for digits in range(1, 7))]):
-            if candidate != setting.value and case.explained_by(suspect := setting.mistaken_for(candidate)):
-                yield suspect
-                break
-
-
-def _fit(case: Case, setting: Setting) -> float:
+def _fitted(case: Case, reference: Reference, setting: Setting, failure: Failure) -> Iterator[Suspect]:
+    """The number that fits best, to more and more digits."""
     from scipy.optimize import least_squares
 
     def residuals(logarithm: np.ndarray) -> np.ndarray:
-        changed = setting.mistaken_for(float(np.exp(logarithm[0]))).applied_to(case.reference)
-        return case.residuals(changed) / case.failure.ratio
+        changed = _under(reference, (setting.mistaken_for(float(np.exp(logarithm[0]))),))
+        return case.residuals(changed, failure) / failure.found.ratio
 
     upper = 0.99999 if setting.name in BELOW_ONE else 1e6
     first = np.log(min(setting.value or 0.01, upper * 0.9999))
-    fit = least_squares(residuals, [first], bounds=(-40, np.log(upper)), max_nfev=25, gtol=None)
-    return float(np.exp(fit.x[0]))
+    fit = least_squares(residuals, [first], bounds=(-40, np.log(upper)), max_nfev=25, gtol=1e-15)
+    numbers = [0.0]
+    if np.abs(fit.fun).max() < 0.5:
+        numbers += [float(f"{np.exp(fit.x[0]):.{digits}g}") for digits in range(1, 7)]
+    return (setting.mistaken_for(number) for number in dict.fromkeys(numbers) if number != setting.value)
+
+
+def plain_cause(model: Model, failure: Failure, subject: str) -> Cause | None:
+    """What needs no replay."""
+    step, found = failure
+    got, expected, index = found.got, found.expected.value, found.layer
+    if got.shape != expected.shape:
+        return _of_shape(model, found, subject)
+    if not (np.abs(expected) < np.finfo(np.float32).max).all():
+        return NOT_FINITE
+    if not np.isfinite(got).all():
+        if index in model.noise and getattr(model.layers[index], "rate", 0) == 1:
+            return Cause(
+                f"{subject}'s dropout gives NaN at rate 1, as MXNet's does",
+                "multiply by zero at rate 1",
+                "nan_at_rate_one",
+            )
+        return Cause(f"{subject} gives NaN or infinity where the reference is finite", "", "gives_nan")
+    if found.check == "inference_dropout" and index is not None:
+        dropped_some = ((got == 0) & (expected != 0)).any()
+        if dropped_some or model.layers[index].kind != "dropout":
+            return stays_on(subject)
+        return Cause(
+            f"{subject}'s dropout changes its input at inference",
+            "return the input as it is",
+            "dropout_scales_at_inference",
+        )
+    if found.check != "updates":
+        return None
+    if is_trained(found.name) and found.name not in model.trained:
+        return Cause(
+            f"{subject} trains a weight that is frozen", "leave it out of the optimizer", "frozen_weight_trained"
+        )
+    if all(np.array_equal(step.after[name], step.before[name]) for name in model.trained):
+        if step.batch.x.shape[-2] < model.batch_size:
+            return Cause(f"{subject} drops a short last batch", "update at every step", "short_batch_dropped")
+        return Cause(f"{subject} skips the update", "update at every step", "update_skipped")
+    return None
+
+
+def stays_on(subject: str) -> Cause:
+    return Cause(
+        f"{subject} leaves dropout on at inference",
+        "switch to inference mode before predicting",
+        "dropout_on_at_inference",
+    )
+
+
+def _of_shape(model: Model, found: Comparison, subject: str) -> Cause:
+    got, due, index = found.got.shape, found.expected.shape, found.layer
+    if found.check in OUTPUT_CHECKS and index is not None:
+        row, sources = model.row_shapes[index], [model.row_shapes[source] for source in model.sources[index]]
+        if got[-len(row) - 1 :] == (model.batch_size, *row):
+            return Cause(f"{subject} pads a short last batch", "train on the rows given", "short_batch_padded")
+        for mistake in model.layers[index].mistakes(sources[0]):
+            with suppress(ValueError):
+                if row != mistake.instead.output_shape(*sources) == got[1:]:
+                    return Cause(f"{subject} {mistake.does}", mistake.fix, mistake.id)
+    gave = "nothing" if not got and np.isnan(found.got) else f"shape {got}"
+    return Cause(f"{subject} gives {gave} where shape {due} is due", "follow the shapes in model.shapes", "wrong_shape")

@@ -1,38 +1,35 @@
-"""Statistical tests of the masks that a framework drew. Shadowing alone accepts any mask."""
+"""Statistical tests of what a framework's random layers drew. Shadowing alone accepts any draw."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from itertools import combinations
+from typing import NamedTuple
 
 import numpy as np
 
-from dropbench.judge.findings import Check, judged, layer_name, skipped
-from dropbench.network import Array, Dropout, Model
-from dropbench.network.rounding import TINY
+from dropbench.judge.findings import Check, judged, skipped
+from dropbench.network import Array, Model
+from dropbench.network.operations.noise import Event
 
 FALSE_ALARM = 1e-9  # of one check, so that a run of 100,000 checks stays under 1 in 10,000
 ENOUGH = 300_000  # draws that show a rate off by 0.01, at any rate, in 999 runs of 1,000 or more
-MOST_ROWS, MOST_UNITS = 128, 512  # of a mask, in the tests of independence
-AXES = {
-    "step": "reuses a mask from one step to another",
-    "stacked model": "gives stacked models the same mask",
-    "row": "gives rows of a batch the same mask",
-    "unit": "drops units in a pattern, not independently",
-}
-Mask = tuple[Array, Array]  # which values were dropped, and which could be seen
+FEWEST = ENOUGH // 25  # and one off by 0.05. With fewer, the check is too weak to count.
+MOST_ROWS, MOST_UNITS = 128, 512  # of a mask, in the tests of one against another
+MOST_STEPS, REMEMBERED = 100_000, 256  # steps, and the first draws of each, that are kept for the whole run
+MOST_PAIRED = 12  # each layer is held against this many before it
+USUAL_TESTS = 10**7  # more than a run makes, to say beforehand what would show
+REPEATS = "reuses a mask from one step to another", "masks_repeat"
+AXES = (
+    REPEATS,
+    ("gives stacked models the same mask", "masks_shared_by_models"),
+    ("gives rows of a batch the same mask", "masks_shared_by_rows"),
+    ("drops units in a pattern, not independently", "masks_in_a_pattern"),
+)
+UNEVEN = "drops some rows or units more than others", "masks_uneven"
+SAME_IN_LAYERS = "gives two layers the same mask", "masks_shared_by_layers"
+Dependence = tuple[Array, str, tuple[str, str]]  # scores, where, and the cause with its identifier
 
 
-def read_mask(layer: Dropout, x: Array, output: Array) -> tuple[Array, Array]:
-    """Which values were kept, and which are known. Only a non-zero input shows its mask."""
-    known = np.abs(x) > TINY
-    kept = known & (output != 0)
-    if layer.shared_along is None:
-        return kept, known
-    axis = -2 if layer.shared_along == "batch" else -1
-    return kept.any(axis, keepdims=True), known.any(axis, keepdims=True)
-
-
-def surprise(dropped: Array, drawn: Array, rate: float) -> Array:
+def surprise(dropped: Array | int, drawn: Array | int, rate: float) -> Array:
     """A z-score from Chernoff's bound: chance reaches z with a probability of at most 2 exp(-z² / 2), at any size."""
     counts = np.array([dropped, np.subtract(drawn, dropped)], dtype=float)
     expected = np.multiply.outer([rate, 1 - rate], drawn)
@@ -44,99 +41,181 @@ def surprise_limit(tests: int) -> float:
     return float(np.sqrt(2 * np.log(2 * max(1, tests) / FALSE_ALARM)))
 
 
-def random_layers(model: Model) -> dict[int, Dropout]:
-    """The dropout layers that leave something to chance."""
-    return {i: layer for i, layer in enumerate(model.layers) if isinstance(layer, Dropout) and 0 < layer.rate < 1}
+def read_events(model: Model, x: Array, outputs: list[Array]) -> dict[int, list[Event]]:
+    """What each random layer drew, with the axes models, rows and units."""
+    found, values, stack = {}, model.values(x, outputs), x.ndim - 2
+
+    def as_table(array: Array) -> Array:
+        return array.reshape(int(np.prod(array.shape[:stack])), array.shape[stack], -1)
+
+    for index, layer in model.noise.items():
+        given, output = values[model.sources[index][0]], values[index]
+        if layer.is_random and given is not None and output is not None and given.shape == output.shape:
+            events = layer.events(model.row_shapes[index], given, output)
+            found[index] = [
+                each._replace(happened=as_table(each.happened), known=as_table(each.known)) for each in events
+            ]
+    return found
 
 
-def read_masks(model: Model, x: Array, outputs: list[Array]) -> dict[int, Mask]:
-    """The mask of each random layer, with the axes models, rows and units."""
-    masks, values = {}, [x, *outputs]
-    for index, layer in random_layers(model).items():
-        given, output = values[index : index + 2]
-        if given.shape == output.shape:
-            kept, known = (each.reshape(-1, *each.shape[-2:]) for each in read_mask(layer, given, output))
-            masks[index] = known & ~kept, known
-    return masks
+class Overlap(NamedTuple):
+    """Of the draws that happened in one mask: how many also happened in another, and how many could be seen there."""
+
+    both: int = 0
+    seen: int = 0
+
+    def plus(self, earlier: Array, later: Event) -> "Overlap":
+        both, seen = (np.count_nonzero(earlier & each) for each in (later.happened, later.known))
+        return Overlap(self.both + both, self.seen + seen)
+
+    def could_show_a_copy(self, chance: float) -> bool:
+        return bool(surprise(self.seen, self.seen, chance) > surprise_limit(USUAL_TESTS))
+
+
+class Draws:
+    """One layer's."""
+
+    def __init__(self, where: str) -> None:
+        self.where = where
+        self.kinds: list[tuple[str, float]] = []  # what each event is, and its chance
+        self.counts: list[list[tuple[int, int]]] = []  # for each step and event: how often, out of how many
+        self.window: list[Event] = []
+        self.remembered: list[Array] = []
+        self.last: Array | None = None
+        self.successive = Overlap()  # of each whole mask with the next
+
+    @property
+    def drawn(self) -> int:
+        return sum(step[0][1] for step in self.counts)
+
+    @property
+    def share(self) -> float:
+        return sum(step[0][0] for step in self.counts) / max(1, self.drawn)
+
+    def has(self, draws: int) -> bool:
+        """Whether there are that many, and enough of them in successive steps to show a mask that is used again."""
+        return self.drawn >= draws and self.successive.could_show_a_copy(self.kinds[0][1])
+
+    def add(self, events: list[Event], in_window: bool) -> None:
+        self.kinds, first = [(each.what, each.chance) for each in events], events[0]
+        self.counts.append([(np.count_nonzero(each.happened), np.count_nonzero(each.known)) for each in events])
+        if self.last is not None and self.last.shape == first.happened.shape:
+            self.successive = self.successive.plus(self.last, first)
+        self.last = first.happened
+        if in_window:
+            self.window.append(first)
+        if in_window and len(self.remembered) < MOST_STEPS:
+            beginning = np.array([first.happened.ravel()[:REMEMBERED], first.known.ravel()[:REMEMBERED]])
+            self.remembered.append(np.pad(beginning, [(0, 0), (0, REMEMBERED - beginning.shape[1])]))
+
+    def rate_checks(self, subject: str, layers: int) -> Iterator[tuple[float, Check]]:
+        """For each event, the worst share over the whole run, each of its thirds and each step."""
+        for (what, chance), steps in zip(self.kinds, np.swapaxes(self.counts, 0, 1), strict=True):
+            spans = np.vstack([steps.sum(0), *(part.sum(0) for part in np.array_split(steps, 3)), steps])
+            ratios = surprise(spans[:, 0], spans[:, 1], chance) / surprise_limit(len(spans) * layers * len(self.kinds))
+            only_a_part_fails = ratios[0] <= 1 < ratios.max()
+            shown = ratios.argmax() if only_a_part_fails else 0
+            ratio, (happened, drawn) = ratios[shown], spans[shown]
+            share = happened / max(1, drawn)
+            off = abs(share - chance)
+            limit = off / ratio if ratio > 0.01 else surprise_limit(1) * np.sqrt(chance * (1 - chance) / max(1, drawn))
+            cause = f"{subject} {what} {share:.2%} of {drawn:,} values where the rate is {chance:.3g}"
+            fix = "draw each value with the spec's probability or spread"
+            yield ratio, judged("mask_rate", off, limit, cause, fix, "wrong_draw_rate", where=self.where)
+
+    def in_window(self) -> Iterator[Dependence]:
+        """Each test asks whether values are dropped as often as usual where some others were dropped."""
+        happened, known = (_aligned([getattr(each, part) for each in self.window]) for part in ("happened", "known"))
+        share = float(happened.sum(dtype=float) / max(1, known.sum(dtype=float)))
+        for axis, cause in enumerate(AXES):
+            lines, seen = (np.moveaxis(each, axis, 0).reshape(each.shape[axis], -1) for each in (happened, known))
+            both, drawn = lines @ lines.T, lines @ seen.T
+            pairs = np.triu_indices(len(lines), 1)
+            yield surprise(both[pairs], drawn[pairs], share), self.where, cause
+            yield surprise(np.trace(both, 1, dtype=float), np.trace(drawn, 1, dtype=float), share), self.where, cause
+            if axis > 1:
+                yield surprise(lines.sum(1), seen.sum(1), share), self.where, UNEVEN
+
+    def over_the_run(self) -> Iterator[Dependence]:
+        """Each step against the next in full, and against the one at every distance in its first draws."""
+        yield surprise(*self.successive, self.share), self.where, REPEATS
+        if (steps := len(self.remembered)) > 1:
+            sums = np.zeros((2, steps + 1), complex)
+            for happened, known in np.transpose(self.remembered, (2, 1, 0)):
+                spectra = np.fft.rfft([happened, known], 2 * steps)
+                sums += spectra[0].conj() * spectra
+            both, seen = np.fft.irfft(sums)[:, 1:steps].round().clip(0)
+            yield surprise(both, seen, self.share), self.where, REPEATS
 
 
 class MaskAudit:
-    """Collects the masks of a run, and tests their rate and their independence."""
+    """Collects the draws of a run, and tests their rate and their independence."""
 
-    def __init__(self, model: Model) -> None:
-        self.model = model
-        self.rates = {index: layer.rate for index, layer in random_layers(model).items()}
-        self.counts: dict[int, list[tuple[int, int]]] = {index: [] for index in self.rates}
-        self.window: dict[int, list[Mask]] = defaultdict(list)
+    def __init__(self, model: Model, subject: str = "this adapter") -> None:
+        self.model, self.subject = model, subject
+        self.layers = {index: Draws(model.describe(index)) for index, each in model.noise.items() if each.is_random}
+        self.alone: dict[int, Draws] = {}  # of a layer that was also run by itself, as it draws too little in its place
         self.tests = 0
-        self.worst = (0.0, "", "")
+        self.worst: tuple[float, str, tuple[str, str]] = (0.0, "", REPEATS)
 
-    def drawn(self, index: int) -> int:
-        return sum(drawn for _, drawn in self.counts[index])
+    def lacking(self, draws: int = ENOUGH) -> list[int]:
+        """The layers that have fewer draws."""
+        return [i for i, own in self.layers.items() if not own.has(draws) and not self.alone.get(i, own).has(draws)]
 
-    def add(self, x: Array, outputs: list[Array], count_only: bool = False) -> None:
-        for index, (dropped, known) in read_masks(self.model, x, outputs).items():
-            self.counts[index].append((np.count_nonzero(dropped), np.count_nonzero(known)))
-            if not count_only:
-                self.window[index].append((dropped, known))
+    def add(self, x: Array, outputs: list[Array], in_window: bool = True) -> None:
+        """Outside the window, which costs more, a step's masks are only counted and held against the step before."""
+        for index, events in read_events(self.model, x, outputs).items():
+            self.layers[index].add(events, in_window)
+
+    def add_alone(self, index: int, events: list[Event]) -> None:
+        self.alone.setdefault(index, Draws(self.layers[index].where)).add(events, in_window=True)
 
     def close_window(self) -> None:
         """Test the masks added since the last call against one another."""
-        for scores, where, cause in self._dependences():
+        filled = [own for own in self._all() if own.window]
+        for own in filled:
+            self._note(own.in_window())
+        self._note(self._between_layers())
+        for own in filled:
+            own.window.clear()
+
+    def checks(self) -> list[Check]:
+        if not self.layers:
+            return []
+        self.close_window()
+        for own in self._all():
+            self._note(own.over_the_run())
+        score, where, (does, cause_id) = self.worst
+        fix = "draw a new, independent mask for every value at every step, and seed the generator once"
+        cause = f"{self.subject} {does}", fix, cause_id
+        found = [self.rate_check(), judged("mask_freshness", score, surprise_limit(self.tests), *cause, where=where)]
+        if lacking := self.lacking(FEWEST):
+            own = self.layers[lacking[0]]
+            why = f"{own.where} showed {own.drawn:,} draws, too few to test"
+            return [each if each.status == "fail" else skipped(each.check, why, "too_weak") for each in found]
+        return found
+
+    def rate_check(self) -> Check:
+        found = [pair for own in self._all() if own.counts for pair in own.rate_checks(self.subject, len(self.layers))]
+        return max(found, key=lambda pair: pair[0])[1] if found else skipped("mask_rate", "no draw could be seen")
+
+    def _all(self) -> list[Draws]:
+        return [*self.layers.values(), *self.alone.values()]
+
+    def _note(self, dependences: Iterator[Dependence]) -> None:
+        for scores, where, cause in dependences:
             self.tests += scores.size
             # Of equal scores the first stays, as a mask that repeats in one way tends to repeat in others.
             if scores.size and scores.max() > self.worst[0]:
                 self.worst = float(scores.max()), where, cause
-        self.window.clear()
 
-    def checks(self) -> list[Check]:
-        if not self.rates:
-            return []
-        self.close_window()
-        if unseen := [index for index in self.rates if not self.drawn(index)]:
-            cause = f"{layer_name(self.model, unseen[0])} had only zeros as input, so its masks could not be read"
-            return [skipped(name, cause) for name in ("mask_rate", "mask_freshness")]
-        score, where, cause = self.worst
-        fix = "draw a new, independent mask for every value at every step, and seed the generator once"
-        limit = surprise_limit(self.tests)
-        return [self.rate_check(), judged("mask_freshness", score, limit, f"this adapter {cause}", fix, where=where)]
-
-    def rate_check(self) -> Check:
-        """The worst share, over the whole run, each of its thirds and each step."""
-        found = []
-        for index, rate in self.rates.items():
-            steps = np.reshape(self.counts[index], (-1, 2))
-            dropped, drawn = np.vstack([steps.sum(0), *(part.sum(0) for part in np.array_split(steps, 3)), steps]).T
-            ratios = surprise(dropped, drawn, rate) / surprise_limit(len(drawn) * len(self.rates))
-            worst = 0 if (ratios[0] > 1) == (ratios.max() > 1) else ratios.argmax()
-            found.append((ratios[worst], index, dropped[worst] / max(1, drawn[worst]), drawn[worst]))
-        ratio, index, share, drawn = max(found)
-        rate, off = self.rates[index], abs(share - self.rates[index])
-        limit = off / ratio if ratio > 0.01 else surprise_limit(1) * np.sqrt(rate * (1 - rate) / max(1, drawn))
-        cause = f"this adapter drops {share:.2%} of {drawn:,} values where the rate is {rate:g}"
-        fix = "drop each value with the spec's probability"
-        return judged("mask_rate", off, limit, cause, fix, where=layer_name(self.model, index))
-
-    def _dependences(self) -> Iterator[tuple[Array, str, str]]:
-        """Each test asks whether values are dropped as often as usual where some others were dropped."""
-        shares = {}
-        for index, masks in self.window.items():
-            dropped, known = (_aligned([mask[part] for mask in masks]) for part in (0, 1))
-            share = shares[index] = float(dropped.sum(dtype=float) / max(1, known.sum(dtype=float)))
-            where = layer_name(self.model, index)
-            for axis, cause in enumerate(AXES.values()):
-                lines, seen = (np.moveaxis(each, axis, 0).reshape(each.shape[axis], -1) for each in (dropped, known))
-                both, drawn = lines @ lines.T, lines @ seen.T
-                pairs = np.triu_indices(len(lines), 1)
-                yield surprise(both[pairs], drawn[pairs], share), where, cause
-                yield surprise(np.trace(both, 1, dtype=float), np.trace(drawn, 1, dtype=float), share), where, cause
-                if axis > 1:
-                    yield surprise(lines.sum(1), seen.sum(1), share), where, "drops some rows or units more than others"
-        for first, second in combinations(self.window, 2):
-            where = f"{layer_name(self.model, first)} and {layer_name(self.model, second)}"
-            steps = zip(self.window[first], self.window[second], strict=False)
-            both, drawn = np.sum([_overlap(one[0], *other) for one, other in steps], axis=0)
-            yield surprise(both, drawn, shares[second]), where, "gives two layers the same mask"
+    def _between_layers(self) -> Iterator[Dependence]:
+        filled = [own for own in self.layers.values() if own.window]
+        for (early, first), (late, second) in combinations(enumerate(filled), 2):
+            if late - early <= MOST_PAIRED:
+                steps = zip(first.window, second.window, strict=False)
+                both, drawn = np.sum([_overlaps(one.happened, other) for one, other in steps], axis=0).T
+                yield surprise(both, drawn, second.share), f"{first.where} and {second.where}", SAME_IN_LAYERS
 
 
 def _aligned(masks: list[Array]) -> Array:
@@ -148,10 +227,12 @@ def _aligned(masks: list[Array]) -> Array:
     return table
 
 
-def _overlap(earlier: Array, dropped: Array, known: Array) -> Array:
-    """Counts of dropped and of visible values under an earlier mask's drops, lined up in memory and by position."""
-    size = min(earlier.size, known.size)
-    corner = tuple(map(slice, np.minimum(earlier.shape, known.shape)))
-    in_memory = [np.count_nonzero(earlier.ravel()[:size] & later.ravel()[:size]) for later in (dropped, known)]
-    by_position = [np.count_nonzero(earlier[corner] & later[corner]) for later in (dropped, known)]
-    return np.transpose([in_memory, by_position])
+def _overlaps(earlier: Array, later: Event) -> list[Overlap]:
+    """With two layers' masks lined up in memory, and by position."""
+    size, corner = min(earlier.size, later.known.size), tuple(map(slice, np.minimum(earlier.shape, later.known.shape)))
+    found = []
+    for part in (lambda mask: mask.ravel()[:size], lambda mask: mask[corner]):
+        found.append(
+            Overlap().plus(part(earlier), later._replace(happened=part(later.happened), known=part(later.known)))
+        )
+    return found

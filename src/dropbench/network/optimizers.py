@@ -1,15 +1,15 @@
 """Optimizers as pure functions: from a gradient and a state, the change to subtract and the next state."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from dropbench.network.model import Model
-from dropbench.network.rounding import Values
+from dropbench.network.operations.base import Number, Roles
+from dropbench.network.rounding import Values, moved, value_of, where
+from dropbench.network.training import Optimizer
 
 State = dict[str, Values]
-Number = Callable[[float], Values]  # float, or Rounded.setting
 
 
 class Step(NamedTuple):
@@ -77,3 +77,21 @@ def rmsprop(step: Step, gradient: Values, state: State) -> tuple[Values, State]:
 def max_norm(weight: Values, limit: float) -> Values:
     """Shrink each unit's incoming weights to a length of at most `limit`."""
     return weight * (limit / np.maximum(np.sqrt(np.square(weight).sum(-2, keepdims=True)), limit))
+
+
+def total_norm(gradients: Roles) -> Values:
+    flat = (each.reshape((-1,)) for each in gradients.values())
+    return np.sqrt(np.square(moved(lambda *parts: np.concatenate(parts), *flat)).sum(0))
+
+
+def clipped(optimizer: Optimizer, gradients: Roles, number: Number) -> Roles:
+    """Each value to ±clip_value, or all gradients together to a length of clip_norm."""
+    if optimizer.clip_value:
+        limit = number(optimizer.clip_value)
+        return {
+            name: where(np.abs(each) > limit, limit * np.sign(value_of(each)), each) for name, each in gradients.items()
+        }
+    if optimizer.clip_norm:
+        factor = number(optimizer.clip_norm) / np.maximum(total_norm(gradients), optimizer.clip_norm)
+        return {name: each * factor for name, each in gradients.items()}
+    return gradients

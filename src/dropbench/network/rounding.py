@@ -1,5 +1,6 @@
 """Float64 values that carry a bound on the error of computing them in float32 (running error analysis)."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,9 +8,11 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 Values = Any  # a float, an array or a Rounded
+Axes = int | tuple[int, ...]
 
 EPSILON = float(np.finfo(np.float32).eps)  # twice the error of one rounding, which leaves room for reordering
-TINY = 100 * float(np.finfo(np.float32).tiny)  # frameworks may flush the smallest numbers to zero
+UNDERFLOW = float(np.finfo(np.float32).tiny)  # any result below this may be flushed to zero
+TINY = 100 * UNDERFLOW
 LIBRARY_FUNCTION = 4 * EPSILON  # relative: vectorized exp, log and pow are good to a few units in the last place
 BOUNDED_FUNCTION = 8 * EPSILON  # absolute: tanh, sigmoid and erf are fitted curves, good to a few units at 1
 LOGARITHM = 64 * EPSILON  # absolute: oneDNN's log, behind MXNet's log_softmax, is off by up to 36 ε on exact inputs
@@ -41,19 +44,32 @@ class Rounded(NDArrayOperatorsMixin):
     def shape(self) -> tuple[int, ...]:
         return self.value.shape
 
+    @property
+    def ndim(self) -> int:
+        return self.value.ndim
+
+    @property
+    def errors(self) -> np.ndarray:
+        """The error of each value."""
+        return np.broadcast_to(self.error, self.shape)
+
     def __getitem__(self, index: Any) -> "Rounded":
-        return Rounded(self.value[index], self.error[index] if np.ndim(self.error) else self.error)
+        return moved(lambda array: array[index], self)
 
     def swapaxes(self, first: int, second: int) -> "Rounded":
-        error = self.error.swapaxes(first, second) if np.ndim(self.error) else self.error
-        return Rounded(self.value.swapaxes(first, second), error)
+        return moved(lambda array: array.swapaxes(first, second), self)
 
-    def sum(self, axis: int, keepdims: bool = False) -> "Rounded":
-        error = self.error + summing(self.shape[axis]) * np.abs(self.value)
-        return Rounded(self.value.sum(axis, keepdims=keepdims), error.sum(axis, keepdims=keepdims))
+    def reshape(self, shape: tuple[int, ...]) -> "Rounded":
+        return moved(lambda array: array.reshape(shape), self)
 
-    def mean(self, axis: int, keepdims: bool = False) -> "Rounded":
-        return self.sum(axis, keepdims) / self.shape[axis]
+    def transpose(self, order: tuple[int, ...]) -> "Rounded":
+        return moved(lambda array: array.transpose(order), self)
+
+    def sum(self, axis: Axes, keepdims: bool = False) -> "Rounded":
+        return added_up(lambda array: array.sum(axis, keepdims=keepdims), self, size_along(self.shape, axis))
+
+    def mean(self, axis: Axes, keepdims: bool = False) -> "Rounded":
+        return self.sum(axis, keepdims) / size_along(self.shape, axis)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
         if method != "__call__" or options:
@@ -68,6 +84,40 @@ class Rounded(NDArrayOperatorsMixin):
 
 def value_of(values: Values) -> Any:
     return values.value if isinstance(values, Rounded) else values
+
+
+def size_along(shape: tuple[int, ...], axes: Axes) -> int:
+    return shape[axes] if isinstance(axes, int) else math.prod(shape[axis] for axis in axes)
+
+
+def moved(function: Callable[..., Any], *operands: Values) -> Values:
+    """Apply a function that only picks, copies or arranges values. Their errors go with them."""
+    value = function(*map(value_of, operands))
+    if not any(isinstance(operand, Rounded) for operand in operands):
+        return value
+    given = [operand if isinstance(operand, Rounded) else Rounded(operand) for operand in operands]
+    if all(map(_exact, given)):
+        return Rounded(value)
+    return Rounded(value, function(*(operand.errors for operand in given)))
+
+
+def added_up(function: Callable[[Any], Any], operand: Values, terms: int) -> Values:
+    """Apply a function whose every result is a sum of at most `terms` of its values."""
+    if not isinstance(operand, Rounded):
+        return function(operand)
+    return Rounded(function(operand.value), function(operand.error + summing(terms) * np.abs(operand.value)))
+
+
+def where(condition: Any, chosen: Values, otherwise: Values) -> Values:
+    return moved(lambda first, second: np.where(condition, first, second), chosen, otherwise)
+
+
+def doubted(values: Values, like: Values, error: Callable[[], Any]) -> Values:
+    """`values` with a further error, if `like` shows that errors are being carried."""
+    if not isinstance(like, Rounded):
+        return values
+    inherited = values.error if isinstance(values, Rounded) else 0.0
+    return Rounded(*np.broadcast_arrays(value_of(values), inherited + error()))
 
 
 def sum_onto(start: Values, total: Values, terms: int) -> Values:
@@ -93,6 +143,7 @@ def _both(a: Rounded, b: Rounded) -> Any:
 def _rounded(value: Any, *inherited: Any) -> Any:
     error = np.abs(value)
     error *= EPSILON
+    error += UNDERFLOW
     for part in inherited:
         if np.ndim(part) or part:
             error += part
@@ -103,6 +154,7 @@ def _matmul(_: Any, left: Rounded, right: Rounded) -> Any:
     # Errors of different units (on the left) add in quadrature: absolute sums would compound from layer to layer
     # until a deep network could not fail. Errors of different rows (on the right) may be alike, and add in full.
     error = np.abs(left.value) @ (summing(left.shape[-1]) * np.abs(right.value) + right.error)
+    error += left.shape[-1] * UNDERFLOW
     return error if _exact(left) else error + np.sqrt(np.square(left.error) @ np.square(right.value))
 
 
@@ -123,7 +175,8 @@ _ERRORS: dict[str, Callable[..., Any]] = {
     "negative": lambda value, a: a.error,
     "absolute": lambda value, a: a.error,
     "maximum": lambda value, a, b: np.maximum(a.error, b.error),
-    "exp": lambda value, a: value * (a.error + LIBRARY_FUNCTION),
+    "minimum": lambda value, a, b: np.maximum(a.error, b.error),
+    "exp": lambda value, a: value * (a.error + LIBRARY_FUNCTION) + UNDERFLOW,
     "log": lambda value, a: a.error / a.value + LIBRARY_FUNCTION * np.abs(value) + LOGARITHM,
     "tanh": lambda value, a: a.error * (1 - value**2) + BOUNDED_FUNCTION,
     "erf": lambda value, a: 1.13 * a.error * np.exp(-(a.value**2)) + BOUNDED_FUNCTION,

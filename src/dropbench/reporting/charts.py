@@ -94,7 +94,7 @@ class Charts:
             scaling = {name: array[place] for name, array in stored["scaling"].items()}
             x = ((grid - scaling.get("x_shift", 0)) * scaling.get("x_scale", 1)).astype(np.float32)
             weights = {name: array[place] for name, array in stored["weights"].items()}
-            scores = np.stack([Reference(model).forward(line, weights)[-1] for line in x])
+            scores = np.stack([Reference(model).scores(line, weights) for line in x])
             said = predictions(model.task, scores)
             turns = (said[:-1, :-1] != said[1:, :-1]) | (said[:-1, :-1] != said[:-1, 1:])
             edges.append(pd.DataFrame(centres[turns], columns=["x1", "x2"]).assign(framework=key[2]))

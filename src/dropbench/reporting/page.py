@@ -19,7 +19,7 @@ from PIL import Image
 from dropbench.execution.folders import write_whole
 from dropbench.execution.store import write_files
 from dropbench.judge.findings import DESCRIPTIONS
-from dropbench.network import Array, Model
+from dropbench.network import Array, Dropout, Model
 from dropbench.reporting import answers, exports, phrases
 from dropbench.reporting.charts import Charts
 from dropbench.reporting.effects import is_sweep
@@ -184,7 +184,7 @@ def _boxes(model: Model) -> list[dict[str, Any]]:
     """A network's layers for the diagram. A box's height follows the logarithm of its width."""
     texts = [("input", f"{model.inputs:,}")]
     for layer, width in zip(model.layers, model.widths[1:], strict=True):
-        figure = f"{width:,}" if layer.kind == "dense" else f"{layer.rate:g}" if layer.kind == "dropout" else ""
+        figure = f"{width:,}" if layer.kind == "dense" else f"{layer.rate:g}" if isinstance(layer, Dropout) else ""
         texts.append((layer.kind, figure))
     return [
         {"kind": kind, "figure": figure, "height": round(40 + 4 * np.log2(width))}

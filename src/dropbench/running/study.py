@@ -19,7 +19,7 @@ from dropbench.running import estimates
 from dropbench.running.options import Options
 from dropbench.study.data import Dataset
 from dropbench.study.experiment import Experiment, Recipe
-from dropbench.study.feed import build_model
+from dropbench.study.feed import build_model, check_codes
 from dropbench.study.splits import Place, Splits
 
 
@@ -68,6 +68,7 @@ class Study:
             where = f"{experiment.name}, variant {variant}"
             if (units := model.widths[-1]) != data.outputs:
                 raise UsageError(f"{where}: network.layers ends in {units} units; the data needs {data.outputs}")
+            check_codes(model, data)
             if model.has("batch_norm") and model.batch_size < 2:
                 raise UsageError(f"{where}: batch norm needs a training.batch_size of at least 2")
 

@@ -41,7 +41,7 @@ class Dataset(Frozen):
 
     @property
     def outputs(self) -> int:
-        return len(self.classes) if self.task == "multiclass" else 1
+        return len(self.classes) if self.task == "multiclass" else self.y[0].size
 
     @property
     def uneven(self) -> bool:

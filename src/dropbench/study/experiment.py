@@ -10,7 +10,20 @@ from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, model_v
 
 from dropbench.errors import UsageError
 from dropbench.frozen import Frozen, explain
-from dropbench.network import Activation, ActivationKind, BatchNorm, Dense, Dropout, Layer, Optimizer, Rate, Task
+from dropbench.network import (
+    Activation,
+    ActivationKind,
+    BatchNorm,
+    Dense,
+    Dropout,
+    Input,
+    Layer,
+    Loss,
+    Noise,
+    Optimizer,
+    Rate,
+    Task,
+)
 from dropbench.privacy import located
 from dropbench.study.data import Metric
 
@@ -66,6 +79,8 @@ class Network(Frozen):
     input_dropout: Rate = 0.0
     dropout: tuple[Rate, ...] = (0.0,)  # one rate for all hidden layers, or one for each
     layers: tuple[Layer, ...] | None = None
+    inputs: tuple[Input, ...] = ()  # how a row of the data is cut up and shaped; by default it stays flat
+    outputs: tuple[str, ...] = ()  # the layers whose values are the scores; by default the last
     init: Literal["glorot", "he", "fan_in", "uniform"] = "glorot"
     init_range: PositiveFloat = 0.07  # of "uniform"
 
@@ -82,8 +97,10 @@ class Network(Frozen):
             for name in ("hidden", "activation", "batch_norm", "input_dropout", "dropout"):
                 if getattr(self, name) != Network.model_fields[name].default:
                     raise ValueError(f"{name} cannot be set beside layers; change the list of layers")
-            if not any(isinstance(layer, Dense) for layer in self.layers):
-                raise ValueError("layers needs at least one dense layer")
+            if any(layer.kind == "unknown" for layer in self.layers):
+                raise ValueError("a layer of kind 'unknown' cannot be built")
+        elif self.inputs or self.outputs:
+            raise ValueError("inputs and outputs go with a list of layers")
         elif len(self.dropout) not in (1, len(self.hidden)) or (any(self.dropout) and not self.hidden):
             raise ValueError(f"dropout needs one rate, or one for each of the {len(self.hidden)} hidden layers")
         return self
@@ -94,14 +111,15 @@ class Network(Frozen):
 
     @property
     def has_dropout(self) -> bool:
-        return any(isinstance(layer, Dropout) and layer.rate > 0 for layer in self.build(outputs=1))
+        return any(isinstance(layer, Noise) and layer.acts for layer in self.build(outputs=1))
 
     def build(self, outputs: int) -> tuple[Layer, ...]:
         if self.layers is not None:
             return self.layers
         layers: list[Layer] = [Dropout(rate=self.input_dropout)] if self.input_dropout else []
         for units, rate in zip(self.hidden, self.dropout * len(self.hidden), strict=False):
-            layers += [Dense(units=units), *[BatchNorm()] * self.batch_norm, Activation(kind=self.activation)]
+            layers += [Dense(units=units), BatchNorm()] if self.batch_norm else [Dense(units=units)]
+            layers.append(Activation(kind=self.activation))
             layers += [Dropout(rate=rate)] if rate else []
         return (*layers, Dense(units=outputs))
 
@@ -118,6 +136,7 @@ class Recipe(Frozen):
     network: Network
     optimizer: Optimizer = Field(default_factory=Optimizer)
     training: Training = Field(default_factory=Training)
+    loss: Loss = Field(default_factory=Loss)
 
 
 class Variant(Frozen):
@@ -126,6 +145,7 @@ class Variant(Frozen):
     network: dict[str, Any] = Field(default_factory=dict)
     optimizer: dict[str, Any] = Field(default_factory=dict)
     training: dict[str, Any] = Field(default_factory=dict)
+    loss: dict[str, Any] = Field(default_factory=dict)
     control: str | None = None  # the variant that it is compared with; by default the first
     published: Rate | None = None  # a test accuracy that someone else reported
     published_sd: Rate | None = None

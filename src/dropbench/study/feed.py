@@ -3,14 +3,15 @@
 from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from pydantic import Field
 
 from dropbench.adapter import Adapter, Batch
+from dropbench.errors import UsageError
 from dropbench.frozen import Frozen
-from dropbench.network import Array, Dense, Model, Weights, copied
+from dropbench.network import Array, Model, Shape, Weights, copied, named
 from dropbench.study.data import Dataset
 from dropbench.study.experiment import Network, Recipe
 
@@ -43,32 +44,64 @@ def batch_plan(rows: int, batch_size: int, batch_norm: bool) -> tuple[int, int]:
 
 def build_model(recipe: Recipe, data: Dataset, rows: int) -> Model:
     """The model that a recipe gives on this data, with `rows` training rows."""
-    batch_size = recipe.training.batch_size
-    full, rest = batch_plan(rows, batch_size, recipe.network.has_batch_norm)
-    return Model(
-        inputs=data.x.shape[1],
-        layers=recipe.network.build(data.outputs),
-        task=data.task,
-        optimizer=recipe.optimizer,
-        batch_size=min(batch_size, rows),
-        steps_per_epoch=full + bool(rest),
-    )
+    network, batch_size = recipe.network, recipe.training.batch_size
+    full, rest = batch_plan(rows, batch_size, network.has_batch_norm)
+    fields: dict[str, Any] = {
+        "inputs": data.x.shape[1],
+        "task": data.task,
+        "optimizer": recipe.optimizer,
+        "loss": recipe.loss,
+    }
+    fields |= {"layers": network.build(data.outputs), "parts": network.inputs, "outputs": network.outputs}
+    fields |= {"batch_size": min(batch_size, rows), "steps_per_epoch": full + 1 if rest else full}
+    model = Model.parse(fields, "network")
+    used = {*model.heads, *(source for sources in model.sources for source in sources)}
+    if unused := [index for index in range(len(model.layers)) if index not in used]:
+        raise UsageError(f"network: nothing uses {model.describe(unused[0])}; name it under `inputs`, or remove it")
+    if not model.trained or min(model.heads) < 0:
+        raise UsageError("network: it has no weight to train; add a dense layer, or freeze less")
+    return model
+
+
+def check_codes(model: Model, data: Dataset) -> None:
+    """The columns that an embedding reads must hold its codes."""
+    try:
+        limits = model.code_limits
+    except ValueError as error:
+        raise UsageError(f"network: {error}") from None
+    for column in np.flatnonzero(limits):
+        if not np.isin(data.x[:, column], np.arange(limits[column])).all():
+            raise UsageError(
+                f"network: an embedding reads feature {column + 1}, "
+                f"which must be whole numbers from 0 to {limits[column] - 1}"
+            )
+
+
+class UniformStart(NamedTuple):
+    """First weights as the experiment's `init` asks."""
+
+    network: Network
+    random: np.random.Generator
+
+    def matrix(self, shape: Shape, fan_in: int, fan_out: int) -> Array:
+        squared = {"glorot": 6 / (fan_in + fan_out), "he": 6 / fan_in, "fan_in": 1 / fan_in}
+        bound = squared[self.network.init] ** 0.5 if self.network.init in squared else self.network.init_range
+        return self.random.uniform(-bound, bound, shape)
+
+    def bias(self, shape: Shape, fan_in: int) -> Array:
+        return self.matrix(shape, fan_in, 0) if self.network.init == "fan_in" else np.zeros(shape)
 
 
 def first_weights(model: Model, network: Network, seed: int, member: Member) -> Weights:
-    ones = (".scale", ".variance")
-    weights = {name: np.full(shape, name.endswith(ones), np.float32) for name, shape in model.shapes.items()}
-    dense = [index for index, layer in enumerate(model.layers) if isinstance(layer, Dense)]
-    # A layer's stream depends on its place among the dense layers, so that adding dropout changes no weight.
-    for place, index in enumerate(dense):
-        random = generator(seed, Stream.WEIGHTS, member.repeat, member.fold, place)
-        inputs, units = model.shapes[f"{index}.weight"]
-        squared = {"glorot": 6 / (inputs + units), "he": 6 / inputs, "fan_in": 1 / inputs}
-        bound = squared[network.init] ** 0.5 if network.init in squared else network.init_range
-        weights[f"{index}.weight"][:] = random.uniform(-bound, bound, (inputs, units))
-        if network.init == "fan_in" and f"{index}.bias" in weights:
-            weights[f"{index}.bias"][:] = random.uniform(-bound, bound, units)
-    return weights
+    weights: Weights = {}
+    place = 0  # among the layers with random weights, so that adding dropout or batch norm changes none of them
+    for index, layer in enumerate(model.layers):
+        if not layer.shares and (roles := model.weight_shapes(index)):
+            random = generator(seed, Stream.WEIGHTS, member.repeat, member.fold, place)
+            weights |= named(index, layer.first_weights(model.input_shape(index), UniformStart(network, random)))
+            if not roles.keys().isdisjoint(("weight", "kernel", "table")):
+                place += 1
+    return {name: array.astype(np.float32) for name, array in weights.items()}
 
 
 def padded(rows: list[Array]) -> tuple[Array, Array]:
@@ -86,6 +119,7 @@ class Feed:
     def __init__(self, recipe: Recipe, data: Dataset, members: list[Member], seed: int) -> None:
         self.recipe, self.data, self.members, self.seed = recipe, data, members, seed
         self.model = build_model(recipe, data, max(len(member.train) for member in members))
+        self.code_columns = np.flatnonzero(self.model.code_limits)
         self.steps = recipe.training.epochs * self.model.steps_per_epoch
         self.mask_seed = int(generator(seed, Stream.MASKS, members[0].repeat, members[0].fold).integers(2**31))
         self.scaling = {
@@ -114,19 +148,22 @@ class Feed:
     def inputs(self, rows: Array) -> Array:
         """The prepared features of `rows`, whose shape is (..., models, rows)."""
         x = self.data.x.take(rows, axis=0)
+        codes = x[..., self.code_columns]
         if self.scaling:
             x -= self.scaling["x_shift"]
             x *= self.scaling["x_scale"]
             x[np.isnan(x)] = 0  # the training fold's mean
         if self.data.unit != 1:
             x = np.multiply(x, self.data.unit, dtype=np.float32)
-        return self._shaped(x.astype(np.float32, copy=False), rows.ndim - 2)
+        x = x.astype(np.float32, copy=False)
+        x[..., self.code_columns] = codes  # an embedding takes them as they are
+        return self._shaped(x, rows.ndim - 2)
 
     def targets(self, rows: Array) -> Array:
         y = self.data.y[rows]
         if "y_shift" in self.scaling:
             y = (y - self.scaling["y_shift"]) * self.scaling["y_scale"]
-        y = y.astype(np.int64) if self.data.task == "multiclass" else y.astype(np.float32)[..., None]
+        y = y.astype(np.int64) if self.data.task == "multiclass" else y.astype(np.float32).reshape(*rows.shape, -1)
         return self._shaped(y, rows.ndim - 2)
 
     def batch(self, rows: Array, real: Any = True) -> Batch:
@@ -140,7 +177,7 @@ class Feed:
         full, rest = batch_plan(rows.shape[1], size, self.model.has("batch_norm"))
         at_once = max(1, CHUNK_VALUES // (len(rows) * size * self.model.inputs))
         spans = [(first * size, min(at_once, full - first), size) for first in range(0, full, at_once)]
-        for start, steps, length in spans + [(full * size, 1, rest)] * bool(rest):
+        for start, steps, length in [*spans, (full * size, 1, rest)] if rest else spans:
             span = slice(start, start + steps * length)
             by_step = [table[:, span].reshape(-1, steps, length).swapaxes(0, 1).copy() for table in (rows, real)]
             yield self.batch(*by_step)

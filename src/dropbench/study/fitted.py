@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from dropbench.frozen import Frozen
-from dropbench.network import Array, Dropout, Model, Weights
+from dropbench.network import Array, Model, Weights
 from dropbench.network.losses import predictions
 from dropbench.network.reference import Reference
 from dropbench.study.metrics import log_probabilities
@@ -41,15 +41,16 @@ class Fitted(Frozen):
         All rows share those masks, so that a row's result does not depend on the others.
         """
         reference, masks = Reference(self.model), {}
-        for index, layer in enumerate(self.model.layers):
-            if isinstance(layer, Dropout) and random:
-                masks[index] = random.random(layer.mask_shape((1, self.model.widths[index]))) >= layer.rate
+        for index, layer in self.model.noise.items():
+            if random:
+                shape = self.model.row_shapes[index]
+                masks[index] = layer.draw(shape, np.empty((1, *shape)), random)
         pieces = []
         for piece in np.array_split(x, 1 + len(x) * max(self.model.widths) // VALUES_AT_ONCE):
-            values = self.inputs(piece).astype(float)
+            values = self.model.split(self.inputs(piece).astype(float))
             for index in range(len(self.model.layers)):
-                values = reference.layer(index, values, self.weights, training=index in masks, kept=masks.get(index))[0]
-            pieces.append(values)
+                values[index] = reference.layer(index, values, self.weights, index in masks, masks.get(index))[0]
+            pieces.append(reference.joined(values))
         return np.concatenate(pieces)
 
     def predicted(self, scores: Array) -> Array:

@@ -84,7 +84,7 @@ class Splits:
 
     def stack_size(self, recipe: Recipe) -> int:
         model = build_model(recipe, self.data, self.training_rows((0, 0)))
-        if model.parameters * model.batch_size > WORTH_STACKING:
+        if not model.stacks or model.parameters * model.batch_size > WORTH_STACKING:
             return 1
         values = 4 * model.parameters + 2 * model.batch_size * sum(model.widths)
         return max(1, min(MAX_STACK, STACK_VALUES // values, STACK_ROWS // len(self.data.y)))
