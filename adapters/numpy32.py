@@ -9,7 +9,7 @@ from itertools import accumulate
 import numpy as np
 
 from dropbench.adapter import Adapter, Batch, Trace, each_step
-from dropbench.network import Array, Dense, Dropout, Model, Optimizer, Weights
+from dropbench.network import Array, Dense, Dropout, Model, Optimizer, Weights, is_matrix
 from dropbench.network.losses import loss, score_gradients
 
 DRAW_RANGE = 2**16  # a mask takes 16 random bits for each value
@@ -25,8 +25,12 @@ def unsupported(model: Model) -> str:
         plain_dropout = isinstance(layer, Dropout) and layer.shared_along is None and layer.rate < 1
         if not (plain_dropout or layer.kind == "relu" or (isinstance(layer, Dense) and layer.bias)):
             return f"numpy32 has no such {layer.kind} layer"
-    settings = model.optimizer.model_dump(include={"learning_rate", "beta1", "beta2", "epsilon"})
-    return "" if model.optimizer.model_dump() == Optimizer(**settings).model_dump() else "numpy32 has only plain Adam"
+    settings = model.optimizer.model_dump(include={"learning_rate", "beta1", "beta2", "epsilon", "l2"})
+    return (
+        ""
+        if model.optimizer.model_dump() == Optimizer(**settings).model_dump()
+        else "numpy32 has only Adam, with or without L2"
+    )
 
 
 class Numpy32Adapter(Adapter):
@@ -40,6 +44,9 @@ class Numpy32Adapter(Adapter):
         self.values = np.concatenate([array.ravel() for array in weights.values()], dtype=np.float32)
         self.gradient, self.first, self.second, self.scratch = (np.zeros_like(self.values) for _ in range(4))
         self.current, self.gradients = _views(self.values, weights), _views(self.gradient, weights)
+        self.penalty = np.zeros_like(self.values)
+        for name, view in _views(self.penalty, weights).items():
+            view[:] = model.optimizer.l2 if is_matrix(name) else 0
         self.first_dense = next(index for index, layer in enumerate(model.layers) if isinstance(layer, Dense))
 
     def weights(self) -> Weights:
@@ -96,11 +103,12 @@ class Numpy32Adapter(Adapter):
     def _update(self) -> None:
         """The states lack their factors 1 - β, which go into the rate and ε. That saves two passes."""
         adam, first, second, change = self.model.optimizer, self.first, self.second, self.scratch
+        gradient = self.gradient + self.penalty * self.values if adam.l2 else self.gradient
         self.updates += 1
         first *= adam.beta1
-        first += self.gradient
+        first += gradient
         second *= adam.beta2
-        second += np.square(self.gradient, out=change)
+        second += np.square(gradient, out=change)
         root = math.sqrt(1 - adam.beta2)
         correction = math.sqrt(1 - adam.beta2**self.updates) / (1 - adam.beta1**self.updates)
         np.sqrt(second, out=change)

@@ -15,7 +15,8 @@ MISSING = ("", "?", "na", "n/a", "nan", "null", "#n/a", "<na>")
 MISSING_NUMBER = (*MISSING, "none", "-", "--", "–", "—", ".", "missing", "unknown", "n.a.", "#div/0!", "#value!")
 CURRENCY = r"[A-Z]{0,2}\p{Sc}|^(?:USD|EUR|GBP|CHF|JPY|INR|CAD|AUD|Rs\.?|Rp|kr\.?)[\p{Zs}]"
 UNIT = r"^.*\d\p{Zs}?([\p{L}°][\p{L}°/²³]*\.?)$"
-DATED = r"(?:19|20)\d\d|\d+\W+\w+\W+\d\d"  # without a year, '10-19' would pass for a date
+DATED = r"(?:19|20)\d\d|\d[-/. ]+\w+[-/., ]+\d\d"  # without a year, '10-19' would pass for a date
+CODE = r"[A-Z][^a-z]*\d[^a-z]*|\d{3}[\d/-]*[A-Z][^a-z]*|\d{3,}[-/]\d+|[A-Za-z]+[-_#]?\d{3,}|[0-9a-f]{8,}"
 NUMBER = {
     decimal: rf"[+-]?(?:(?:(?:[1-9]\d{{0,2}}(?:[{thousands}]\d{{2,3}})*[{thousands}]\d{{3}}|\d+)"
     rf"(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][+-]?\d+)?|(?i:inf|infinity))"
@@ -109,7 +110,7 @@ def numbers(name: str, column: pd.Series, decimal: str | None, unit: str = "", s
 
 def _is_slip(numeric: pd.Series, others: pd.Series) -> bool:
     """Whether the `others` are mistakes among quantities, and not codes among codes."""
-    if numeric.str.fullmatch(r"\d+").all() and others.str.contains(r"[A-Za-z].*\d|\d{4}.*[A-Za-z]").any():
+    if numeric.str.fullmatch(r"\d+").all() and others.str.fullmatch(CODE).sum() > max(1, len(others) / 2):
         return False
     share = len(numeric) / (len(numeric) + len(others))
     return share >= 0.95 or (share > 0.5 and numeric.nunique() > 10)
@@ -162,7 +163,7 @@ def dates(column: pd.Series) -> pd.Series | None:
     # In plain Python, as pandas' cost for each call adds up over thousands of columns.
     cells = [str(cell).strip() for cell in column.iloc[:: 1 + len(column) // 200].dropna().tolist()]
     cells = [cell for cell in cells if cell.lower() not in MISSING_NUMBER]
-    dated = [cell for cell in cells if re.search(DATED, cell) and not re.fullmatch(PLAIN_NUMBER, cell)]
+    dated = [cell for cell in cells if re.search(DATED, cell) and not re.fullmatch(r"-?\d*[.,]?\d*", cell)]
     if len(dated) <= 0.9 * len(cells) or _moments(pd.Series(dated)).dt.year.between(1700, 2200).mean() <= 0.9:
         return None
     return _moments(as_text(column))

@@ -96,6 +96,8 @@ def under_header(grid: pd.DataFrame, header: bool | None, notes: list[str], know
     grid = grid.apply(lambda column: as_text(column).str.replace(r'^"(.*)"$', r"\1", regex=True).str.replace('""', '"'))
     filled = grid != ""
     grid = grid.loc[filled.any(axis=1), filled.any()]
+    if known and len(grid) < len(filled):
+        notes.append(f"Empty rows, which get no prediction: {len(filled) - len(grid):,}.")
     if len(grid) < (1 if known else 2):
         raise UsageError("it has no rows of data" if len(grid) else "it is empty")
     named = header
@@ -136,7 +138,9 @@ def _words_over_numbers(grid: pd.DataFrame) -> bool:
 
 def _has_known_header(grid: pd.DataFrame, known: Encoding) -> bool:
     names = grid.iloc[0].str.casefold().isin([name.casefold() for name in known.header])
-    return bool(names.mean() > 0.5 or _words(grid.iloc[0])[names].any() or _names_numbers(grid))
+    places = set(map(str, range(len(known.header))))
+    numbered = grid.shape[1] > 4 and grid.iloc[0].is_unique and set(grid.iloc[0]) <= places  # by pandas, in any order
+    return bool(names.mean() > 0.5 or _words(grid.iloc[0])[names].any() or numbered or _names_numbers(grid))
 
 
 def _names_numbers(grid: pd.DataFrame) -> bool:

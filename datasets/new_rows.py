@@ -31,7 +31,7 @@ def _from_memory(rows: Any, encoding: Encoding) -> pd.DataFrame:
         table = rows.reset_index(drop=True).rename(columns=str)
         if table.columns.has_duplicates:
             raise UsageError(f"two columns are called {table.columns[table.columns.duplicated()][0]!r}; rename one")
-        table.attrs = {"named": encoding.named and not isinstance(rows.columns, pd.RangeIndex)}
+        table.attrs = {}
         return table
     if np.ndim(rows) < 2:
         raise UsageError(f"give a row for each prediction, and not an array of the shape {np.shape(rows)}")
@@ -64,6 +64,11 @@ def _with_known_names(table: pd.DataFrame, encoding: Encoding) -> pd.DataFrame:
     table = spelled_as(table, needed)
     table.attrs = {}  # pandas copies them at every step
     missing = [name for name in needed if name not in table]
+    places = {str(place): name for place, name in enumerate(encoding.header)}
+    if named and missing and set(table.columns) <= set(places):  # numbered from 0, as pandas does
+        if not encoding.named and set(needed) <= set(table.columns.map(places)):
+            return table.rename(columns=places)
+        table, named = table[sorted(table.columns, key=int)], False
     if named and (encoding.named or not missing):
         if missing:
             raise UsageError(

@@ -6,7 +6,8 @@ import pandas as pd
 from dropbench.network import Array
 
 SAMPLE = 5000  # rows in which a leak is looked for
-UNEXPLAINED = {"classes": 0.03, "quantities": 0.002}  # a column that leaves less of the target's variety gives it away
+# A column that leaves less than this of the target's variety gives it away.
+UNEXPLAINED_OF_CLASSES, UNEXPLAINED_OF_RANKS = 0.1, 0.01
 MANY_VALUES = 20
 
 
@@ -30,14 +31,18 @@ def _meeting_chance(ids: Array) -> float:
 
 def gives_away(column: Array, y: Array, has_classes: bool, rows: Array) -> bool:
     """Whether, among `rows` in the order of this column, neighbours nearly always have the same target."""
-    ordered = y[rows[np.argsort(column[rows], kind="stable")]]
+    rows = rows[np.argsort(column[rows], kind="stable")]
+    ordered = y[rows]
+    # Codes have no order, so among them only rows with the same code are neighbours.
+    pairs = np.diff(column[rows]) == 0
+    if pairs.mean() < 0.8:
+        pairs[:] = True
     if has_classes:
-        changes = np.count_nonzero(np.diff(ordered)) - (len(np.unique(ordered)) - 1)
-        by_chance = len(rows) * (1 - _meeting_chance(ordered))
-        return bool(by_chance >= 10 and changes < UNEXPLAINED["classes"] * by_chance)
+        changes = np.count_nonzero(np.diff(ordered)[pairs]) - (len(np.unique(ordered)) - 1 if pairs.all() else 0)
+        by_chance = pairs.sum() * (1 - _meeting_chance(ordered))
+        return bool(by_chance >= 10 and changes < UNEXPLAINED_OF_CLASSES * by_chance)
     ranks = np.searchsorted(np.sort(ordered), ordered)
-    unavoidable = np.square(np.diff(np.sort(ranks))).mean() if len(np.unique(ranks)) > 10 else 0
-    return bool(np.square(np.diff(ranks)).mean() < unavoidable + UNEXPLAINED["quantities"] * 2 * ranks.var())
+    return bool(np.square(np.diff(ranks)[pairs]).mean() < UNEXPLAINED_OF_RANKS * 2 * ranks.var())
 
 
 def leak_sample(rows: int) -> Array:

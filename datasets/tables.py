@@ -17,7 +17,7 @@ from .files import check_size, read_table
 from .targets import FEW_ROWS, Target, read_target
 
 WILD_TARGET = 10  # times the range of the other values
-FEW_DATES = 12  # fewer do not order the rows
+FEW_DATES = 6  # fewer do not order the rows
 STAMP = re.compile(r"(?i)(^|[\W_])(date|datetime|timestamp)$")
 PERIOD = re.compile(r"(?i)^(t|time|step|period|year|quarter|month|week|day|hour)$")
 
@@ -51,6 +51,8 @@ class Table:
             categorical={self._named(name, "categorical") for name in data.categorical},
         )
         self.read = {self._named(name, "ignore"): features.Read("left out as asked") for name in data.ignore}
+        if self.group and self.time:
+            raise UsageError("--group and --time ask for different folds; give one of them")
         if self.target in (*self.read, self.group, self.time):
             raise UsageError(f"{self.target!r} is the target, so it cannot also be ignored, or be the group or time")
 
@@ -151,13 +153,19 @@ class Table:
                 values = pd.to_numeric(column, errors="coerce") if values is None else values
                 if name == self.time or STAMP.search(name) or _in_order(values):
                     clocks[name] = values
-        if not self.time and not self.group and not self.train_rows:
+        if not self.time and not self.group:
             full = [name for name, each in clocks.items() if each.nunique() >= FEW_DATES and each.notna().mean() > 0.9]
             self.time = max(full, key=lambda name: _in_order(clocks[name]), default=None)
         if not self.time:
             return None
+        times = pd.factorize(clocks[self.time], sort=True)[0]  # a row without a time comes first, and is never tested
+        if self.train_rows and times[: self.train_rows].max() > times[self.train_rows :].min():
+            self.warnings.append(
+                f"By {self.time!r}, not all test rows are later than the training rows. That flatters a forecast."
+            )
+            return None
         self.read[self.time] = self.read[self.time]._replace(how=f"{self.read[self.time].how}, and the rows' time")
-        return pd.factorize(clocks[self.time], sort=True)[0]  # a row without a time comes first, and is never tested
+        return times
 
     def _look_for_pitfalls(self, used: dict[str, features.Read], target: Target, copies: Array | None) -> None:
         distinct = np.arange(len(target.y)) if copies is None else np.unique(copies, return_index=True)[1]

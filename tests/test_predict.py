@@ -136,6 +136,15 @@ def test_a_regression_predicts_in_the_targets_units():
         model.predict_proba(x)
 
 
+def test_a_table_without_a_header_may_come_back_numbered_and_reordered():
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(60, 6)))
+    table.to_csv("bare.csv", index=False, header=False)
+    model = dropbench.sweep("bare.csv", **BRIEF | {"epochs": 1, "folds": 2}).model
+    table.iloc[:, ::-1].to_csv("new.csv", index=False)
+    for rows in (table, table.iloc[:, 4::-1], table.to_numpy()[:, :5], "new.csv"):
+        np.testing.assert_array_equal(model.predict(rows), model.predict("bare.csv"))
+
+
 def test_a_folder_of_the_first_format_has_no_model():
     with pytest.raises(dropbench.UsageError, match="holds no kept model"):
         dropbench.predict(Path(__file__).with_name("stored") / "format-1", TABLE)

@@ -160,7 +160,8 @@ def test_a_wrong_option_exits_2(options, message, capsys):
 @pytest.mark.parametrize("stack", [False, True])
 def test_numpy32_passes_every_check(task, stack):
     network = {"hidden": [16, 1, 8], "dropout": 0.3, "input_dropout": 0.1}
-    checks = checks_of("numpy32", {"data": {"source": "synthetic", "task": task}, "network": network}, stack)
+    fields = {"data": {"source": "synthetic", "task": task}, "network": network}
+    checks = checks_of("numpy32", fields | {"optimizer": {"l2": 0.01 if task == "binary" else 0}}, stack)
     assert {check["status"] for check in checks} == {"pass"}
 
 
@@ -176,13 +177,13 @@ def test_a_network_that_learned_its_masks_raises_no_alarm():
 
 
 def test_other_fields_can_vary():
-    options = {"placement": "input,both", "width": [4, 8], "vary": ["optimizer.l2=0.01"], "rates": "0.5"}
+    options = {"placement": "input,both", "width": [4, 8], "vary": ["optimizer.weight_decay=0.01"], "rates": "0.5"}
     results = dropbench.sweep(*noisy(0), epochs=1, repeats=1, folds=2, frameworks="numpy", **options)
     experiment = results.manifest.experiments["data"]
     assert experiment.controls()["0.5 both width=8"] == "0 width=8"
     recipe = experiment.recipe("0.5 input width=4")
     assert (recipe.network.hidden, recipe.network.input_dropout, recipe.network.dropout) == ((4, 4), 0.5, (0,))
-    assert recipe.optimizer.l2 == 0.01
+    assert recipe.optimizer.weight_decay == 0.01
     assert results.ok
     assert (
         command._fastest(

@@ -115,6 +115,7 @@ def test_other_formats_give_the_same_data():
         (CLEAN.replace("age", "size", 1), {}, "two columns are called 'size'"),
         (CLEAN, {"task": "regression"}, "not numeric"),
         (CLEAN.replace("Lyon", '"Lyon, FR"').replace("Malmö", '"Malmö', 1), {}, "quotation mark that is not closed"),
+        ("a,y\n" + "".join(f"{n * 7 % 50},{n % 2}\n" for n in range(50)) + "about 35,1\n", {}, "'about 35'"),
         ("a\n1\n2\n", {}, "one column"),
         (CLEAN, {"test": "table.csv"}, "every training row is among the test rows"),
         (b"\x89PNG\0\0\0", {}, "not a table"),
@@ -225,6 +226,12 @@ def test_ordinary_columns_raise_no_warning(kind):
 def test_a_column_that_gives_a_quantity_away_is_named():
     table = TABLE.assign(label=np.exp(TABLE["size"] / 2000))
     assert "given away by the column 'size'" in read(table.to_csv(index=False)).warnings[0]
+
+
+def test_a_code_with_many_values_for_each_class_is_named():
+    codes = np.random.default_rng(0).integers(20, size=300)
+    table = pd.DataFrame({"a": np.sin(np.arange(300)), "code": codes, "y": codes % 2})
+    assert "given away by the column 'code'" in read(table.to_csv(index=False)).warnings[0]
 
 
 def test_target_group_and_test_file():

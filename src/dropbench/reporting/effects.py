@@ -191,7 +191,10 @@ class Sweep:
             )
         if self.experiment.split.by_time:
             column = self.experiment.data.time or "date"
-            lines.append(f"Each fold is tested on later rows than it trains on, by {column!r}.")
+            lines.append(
+                f"Each model is tested on later rows than it trains on, by {column!r}. "
+                "If time does not matter, --ignore that column."
+            )
         comparisons = counted(len(self.effects), "comparison")
         return [*lines, f"The intervals allow for {comparisons}, and cover {self.best.covers}."]
 

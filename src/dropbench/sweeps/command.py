@@ -156,14 +156,14 @@ def _variants(rates: list[Any], placements: list[Any], changes: dict[str, list[A
 
 
 def _split(data: Dataset, folds: int | None) -> Split:
-    if data.train_rows:
-        if folds is not None:
-            raise UsageError("--folds does not apply to data that has a test part of its own")
-        return Split(validation=VALIDATION)
     fields: dict[str, Any] = {"validation": VALIDATION}
     most = len(data.y) if data.groups is None else len(np.unique(data.groups))
     if data.times is not None:
         fields["by_time"], most = True, len(np.unique(data.times)) - 1
+    if data.train_rows:
+        if folds is not None:
+            raise UsageError("--folds does not apply to data that has a test part of its own")
+        return Split.parse(fields)
     return Split.parse(fields | {"folds": max(2, min(FOLDS, most)) if folds is None else folds})
 
 
