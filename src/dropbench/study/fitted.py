@@ -32,8 +32,9 @@ class Fitted(Frozen):
         )
 
     def inputs(self, x: Array) -> Array:
-        """Features as the network takes them."""
-        return np.nan_to_num((x - self.scaling["x_shift"]) * self.scaling["x_scale"], copy=False)
+        """Features as the network takes them. An embedding takes its codes unscaled."""
+        scaled = np.nan_to_num((x - self.scaling["x_shift"]) * self.scaling["x_scale"], copy=False)
+        return np.where(self.model.code_limits, x, scaled)
 
     def scores(self, x: Array, random: np.random.Generator | None = None) -> Array:
         """Raw scores, with dropout on if there is a `random` to draw its masks from.
