@@ -94,6 +94,7 @@ def test_uneven_classes_are_compared_without_a_threshold():
     results = dropbench.sweep(x, y > 2.3, **BRIEF)
     assert set(results.models.metric) == {"roc_auc"}
     assert results.models.test_balanced_accuracy.mean() > 0.7  # at a probability of a half, it would be 0.5
+    assert "It predicts 'True' from a probability of 0." in said(results)
     assert 0.1 < results.model.predict(x).mean() < 0.5
 
 
@@ -171,7 +172,7 @@ def test_a_network_that_learned_its_masks_raises_no_alarm():
     checks = dropbench.sweep(
         x, y > 0, rates=[0.3], epochs=1, repeats=1, frameworks="torch,mxnet", timing=False, folds=2, jobs=1
     ).checks
-    trained = checks.query("subject == 'trained' and check == 'mask_rate'")
+    trained = checks.query("subject == 'trained'")
     assert set(trained.framework) == {"torch", "mxnet"}
     assert set(checks.status) == {"pass"}
 

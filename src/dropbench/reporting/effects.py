@@ -199,10 +199,14 @@ class Sweep:
         return [*lines, f"The intervals allow for {comparisons}, and cover {self.best.covers}."]
 
     def _kept(self, choice: Choice) -> list[str]:
-        if not any(map(self.results.stored.has, kept.refit_entries(self.results.stored))):
+        found = [each["fitted"] for _, each in self.results.stored.of_kind("refit", "fitted")]
+        if not found:
             return []
         epochs = counted(self.comparisons.best_epoch(self.name, choice.winner), "epoch")
-        lines = [f"Kept for `dropbench predict`: {self._called(choice.winner)}, trained on all rows for {epochs}."]
+        lines = [f"Kept for dropbench predict: {self._called(choice.winner)}, trained on all rows for {epochs}."]
+        if threshold := found[0]["threshold"]:
+            second, least = self.results.manifest.data[self.name].classes[1], 1 / (1 + np.exp(-threshold))
+            lines[0] += f" It predicts {second!r} from a probability of {least:.2g}, a threshold fitted on those rows."
         if (calibration := kept.calibration(self.results.stored)) and choice.sampler:
             lines.append(
                 f"Uncertainty (--samples) comes from {self._called(choice.sampler)}. {_calibrated(calibration)}"
