@@ -7,10 +7,12 @@ import numpy as np
 import pandas as pd
 import pytest
 from playwright.sync_api import sync_playwright
+from specs import random_graph
 from support import FAST, ROOT, SMALL
 from test_history import write_history
 
 import dropbench
+from dropbench.reporting.diagram import Graph
 
 HOSTILE = ["</script><img src=x onerror=alert(1)>", "=1+1"]
 PHONE = {"viewport": {"width": 390, "height": 720}, "has_touch": True}
@@ -199,6 +201,31 @@ def test_built_in_data_is_drawn():
     results = dropbench.run("circles", quick=True, jobs=1, **FAST)
     assert "Decision boundaries" in (results.folder / "report.html").read_text()
     assert "<table>" in results._repr_html_()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_lines_of_a_diagram_join_each_layer_to_its_inputs(seed):
+    network = random_graph(seed)["network"]
+    fields = {"layers": network["layers"], "parts": network["inputs"], "outputs": network["outputs"]}
+    model = dropbench.Model(inputs=32, task="regression", **fields)
+    places, in_lane = [*model.named_inputs, *range(len(model.layers))], {}
+    for place, row in zip(places, Graph(model).rows, strict=True):
+        assert [in_lane[lane] for lane in row.sources] == list(model.sources[place] if place >= 0 else ())
+        assert row.lane not in row.passing
+        in_lane = {lane: in_lane[lane] for lane in row.passing} | ({row.lane: place} if row.goes_on else {})
+    assert in_lane == {}
+
+
+def test_a_graph_is_drawn_with_its_branches(browser):
+    layers = """layers = [
+        { kind = "dense", units = 4, name = "stem" }, { kind = "dense", units = 4, name = "branch" },
+        { kind = "add", inputs = ["stem", "branch"] }, { kind = "dense", units = 1 },
+    ]"""
+    Path("skip.toml").write_text(SMALL.replace("hidden = [8]", layers).partition("[variants.dropout]")[0])
+    page = opened(browser, dropbench.run("skip.toml", jobs=1, out="out", **FAST).folder, **PHONE)
+    assert page.locator(".graph b").all_inner_texts() == ["input", "dense", "dense", "add", "dense"]
+    lanes = [dot.get_attribute("cx") for dot in page.locator(".graph circle").all()]
+    assert [lane == lanes[0] for lane in lanes] == [True, True, False, True, True]
 
 
 def test_users_text_stays_text(browser):

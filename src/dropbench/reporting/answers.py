@@ -124,7 +124,8 @@ def _inference(results: Results) -> Answer:
     checks, question = results.checks, "Is dropout off at inference?"
     own = checks[checks.check.isin(INFERENCE_CHECKS)]
     if len(failed := own[own.status == "fail"]):
-        headline = "No, not in" if (failed.check == "inference_dropout").any() else "Predictions are not right in"
+        shown = (failed.check == "inference_dropout") | failed.cause_id.str.contains("dropout_on_at_inference")
+        headline = "No, not in" if shown.any() else "Predictions are not right in"
         return Answer(question, "bad", f"{headline} {listed(failed.framework)}.", [sentence(failed.cause.iloc[0])])
     unproven = results.unproven[results.unproven.check.isin(INFERENCE_CHECKS)]
     if len(unproven):

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
-import numpy as np
 import pandas as pd
 import platformdirs
 from markupsafe import Markup
@@ -19,8 +18,8 @@ from PIL import Image
 from dropbench.execution.folders import write_whole
 from dropbench.execution.store import write_files
 from dropbench.judge.findings import DESCRIPTIONS
-from dropbench.network import Array, Dropout, Model
-from dropbench.reporting import answers, exports, phrases
+from dropbench.network import Array
+from dropbench.reporting import answers, diagram, exports, phrases
 from dropbench.reporting.charts import Charts
 from dropbench.reporting.effects import is_sweep
 from dropbench.reporting.history import found_history
@@ -56,7 +55,12 @@ def templates() -> jinja2.Environment:
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     for name in ("score", "points", "seconds", "figures", "sentence", "counted"):
         environment.filters[name] = getattr(phrases, name)
-    environment.filters |= {"png": _png, "boxes": _boxes, "has_one_model": answers.has_one_model}
+    environment.filters |= {
+        "png": _png,
+        "boxes": diagram.boxes,
+        "graph": diagram.Graph,
+        "has_one_model": answers.has_one_model,
+    }
     environment.tests["known"] = pd.notna
     return environment
 
@@ -178,18 +182,6 @@ def _misread(results: Results, experiment: str) -> dict[str, Any] | None:
     found = results.stored.find_model(key, 0, 0, "misread")[0]["misread"]
     examples = list(zip(*(found.get(part, ()) for part in ("images", "true", "predicted")), strict=True))
     return {"variant": key[1], "framework": key[2], "examples": examples} if examples else None
-
-
-def _boxes(model: Model) -> list[dict[str, Any]]:
-    """A network's layers for the diagram. A box's height follows the logarithm of its width."""
-    texts = [("input", f"{model.inputs:,}")]
-    for layer, width in zip(model.layers, model.widths[1:], strict=True):
-        figure = f"{width:,}" if layer.kind == "dense" else f"{layer.rate:g}" if isinstance(layer, Dropout) else ""
-        texts.append((layer.kind, figure))
-    return [
-        {"kind": kind, "figure": figure, "height": round(40 + 4 * np.log2(width))}
-        for (kind, figure), width in zip(texts, model.widths, strict=True)
-    ]
 
 
 def _png(pixels: Array) -> str:
