@@ -65,7 +65,8 @@ class Charts:
             return None
         summary = self.own(self.results.summary)
         control = summary.test_score[(summary.variant == effects.control.iloc[0]) & (summary.parity != "fail")].mean()
-        scores = self.factor * (control + effects[["effect", "low", "high"]].rename(columns={"effect": "score"}))
+        scores = control + effects[["effect", "low", "high"]].rename(columns={"effect": "score"})
+        scores = self.factor * scores.clip(upper=0 if self.data.metric == "log_loss" else 1)  # the best there is
         table = pd.DataFrame({"rate": rates, "verdict": effects.verdict}).join(scores)
         table = pd.concat([pd.DataFrame({"rate": [0.0], "verdict": "control", "score": self.factor * control}), table])
         title, style = f"test {self.metric}{self.unit}", {"color": INK, "strokeWidth": 2, "opacity": 1}

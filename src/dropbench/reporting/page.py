@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jinja2
 import pandas as pd
 import platformdirs
-from markupsafe import Markup
+from markupsafe import Markup, escape
 from PIL import Image
 
 from dropbench.execution.folders import write_whole
@@ -57,6 +57,7 @@ def templates() -> jinja2.Environment:
         environment.filters[name] = getattr(phrases, name)
     environment.filters |= {
         "png": _png,
+        "with_code": _with_code,
         "boxes": diagram.boxes,
         "graph": diagram.Graph,
         "has_one_model": answers.has_one_model,
@@ -182,6 +183,10 @@ def _misread(results: Results, experiment: str) -> dict[str, Any] | None:
     found = results.stored.find_model(key, 0, 0, "misread")[0]["misread"]
     examples = list(zip(*(found.get(part, ()) for part in ("images", "true", "predicted")), strict=True))
     return {"variant": key[1], "framework": key[2], "examples": examples} if examples else None
+
+
+def _with_code(text: str) -> Markup:
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text)))
 
 
 def _png(pixels: Array) -> str:

@@ -29,6 +29,15 @@ class Stored:
         }
         return {key: Model.model_validate(self.read(job, "model")["model"]) for key, job in reversed(first.items())}
 
+    def checked_networks(self) -> dict[str, Model]:
+        """By title, the networks of jobs that train nothing, where these store one as `model`."""
+        found: dict[str, Model] = {}
+        for job in self.manifest.jobs:
+            title = " ".join(dict.fromkeys((job.experiment, job.variant))).strip()
+            if title not in found and self.has(job) and (model := self.read(job, "model").get("model")):
+                found[title] = Model.model_validate(model)
+        return found
+
     def data(self, experiment: str) -> dict[str, Array]:
         return _read(data_path(self.folder, self.manifest.data[experiment].fingerprint))
 
