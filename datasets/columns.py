@@ -15,7 +15,7 @@ MISSING = ("", "?", "na", "n/a", "nan", "null", "#n/a", "<na>")
 MISSING_NUMBER = (*MISSING, "none", "-", "--", "–", "—", ".", "missing", "unknown", "n.a.", "#div/0!", "#value!")
 CURRENCY = r"[A-Z]{0,2}\p{Sc}|^(?:USD|EUR|GBP|CHF|JPY|INR|CAD|AUD|Rs\.?|Rp|kr\.?)[\p{Zs}]"
 UNIT = r"^.*\d\p{Zs}?([\p{L}°][\p{L}°/²³]*\.?)$"
-DATED = r"(?:19|20)\d\d|\d[-/. ]+\w+[-/., ]+\d\d"  # without a year, '10-19' would pass for a date
+DATED = r"(?:1[7-9]|20)\d\d|\d[-/. ]+\w+[-/., ]+\d\d"  # without a year, '10-19' would pass for a date
 CODE = r"[A-Z][^a-z]*\d[^a-z]*|\d{3}[\d/-]*[A-Z][^a-z]*|\d{3,}[-/]\d+|[A-Za-z]+[-_#]?\d{3,}|[0-9a-f]{8,}"
 NUMBER = {
     decimal: rf"[+-]?(?:(?:(?:[1-9]\d{{0,2}}(?:[{thousands}]\d{{2,3}})*[{thousands}]\d{{3}}|\d+)"

@@ -67,7 +67,8 @@ def _counts_rows(values: Array, first: bool, named: bool) -> bool:
     if len(values) < 10 or (values % 1).any():
         return False
     distinct, steps = len(np.unique(values)), np.diff(values)
-    if np.ptp(values) + 1 == distinct == len(values) or (steps == 1).mean() > 0.9:
+    cycles = distinct <= 60 and len(values) > 5 * distinct  # as the hours of a day do
+    if np.ptp(values) + 1 == distinct == len(values) or ((steps == 1).mean() > 0.9 and not cycles):
         return True
     return first and bool((steps > 0).all() or (not named and distinct > 0.9 * len(values) and values.min() >= 10_000))
 

@@ -1,6 +1,7 @@
 """From a user's table to features and a target, with a note of all that was understood or left out."""
 
 import re
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -149,8 +150,7 @@ class Table:
                 continue
             self.read.setdefault(name, features.read_column(name, column, place == 0, self.wishes))
             if name == self.time or STAMP.search(name) or PERIOD.search(name):
-                values = columns.numbers(name, column, self.decimal, sure=True) if name == self.time else None
-                values = pd.to_numeric(column, errors="coerce") if values is None else values
+                values = self._numeric_time(name)
                 if name == self.time or STAMP.search(name) or _in_order(values):
                     clocks[name] = values
         if not self.time and not self.group:
@@ -167,6 +167,17 @@ class Table:
         self.read[self.time] = self.read[self.time]._replace(how=f"{self.read[self.time].how}, and the rows' time")
         return times
 
+    def _numeric_time(self, name: str) -> pd.Series:
+        """A column of years is refined by any of months, days and hours."""
+        if name == self.time:  # it was asked for, so it must be readable
+            columns.numbers(name, self.table[name], self.decimal, sure=True)
+        names = {each.casefold(): each for each in self.table}
+        finer = takewhile(names.__contains__, ("month", "day", "hour")) if name.casefold() == "year" else ()
+        time = _as_numbers(self.table[name])
+        for part in finer:
+            time = 100 * time + _as_numbers(self.table[names[part]]).fillna(0)
+        return time
+
     def _look_for_pitfalls(self, used: dict[str, features.Read], target: Target, copies: Array | None) -> None:
         distinct = np.arange(len(target.y)) if copies is None else np.unique(copies, return_index=True)[1]
         sample = distinct[pitfalls.leak_sample(len(distinct))]
@@ -175,7 +186,7 @@ class Table:
         ]
         if leaks:
             self.warnings.append(
-                f"The target is given away by the column {some(list(map(repr, leaks)))} alone. "
+                f"One column alone gives the target away: {some(list(map(repr, leaks)))}. "
                 "If that is not known when you predict, --ignore it."
             )
         wild = [
@@ -231,6 +242,10 @@ class Table:
         ]
         if gaps := np.count_nonzero(np.isnan(x)):
             self.notes.append(f"Missing numbers, each filled with its training fold's mean: {gaps:,}.")
+
+
+def _as_numbers(column: pd.Series) -> pd.Series:
+    return pd.to_numeric(columns.as_text(column).str.replace(",", "."), errors="coerce").astype(float)
 
 
 def _in_order(values: pd.Series) -> bool:

@@ -132,7 +132,7 @@ def test_a_leak_a_wild_cell_and_a_rare_class_are_named_in_the_answer():
     table = pd.DataFrame({"a": x[:, 0], "code": y > 0, "kind": np.where(y > 0, "p", "q")})
     table.loc[7, "a"], table.loc[[3, 4], "kind"] = 999999, "rare"
     text = said(dropbench.sweep(table, **BRIEF))
-    assert all(part in text for part in ("away by the column 'code'", "column 'a', data row 8", "the class 'rare'"))
+    assert all(part in text for part in ("away: 'code'", "column 'a', data row 8", "the class 'rare'"))
 
 
 def test_one_wild_cell_does_not_wreck_a_regression():

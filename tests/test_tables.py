@@ -204,6 +204,13 @@ def test_dates_order_the_rows(form):
     np.testing.assert_array_equal(read(TABLE.set_axis(days).to_csv(index_label="date")).times, order)
 
 
+def test_a_date_may_be_spread_over_columns():
+    hours = pd.date_range("2020-12-28", periods=200, freq="h")
+    table = pd.DataFrame({"Year": hours.year, "month": hours.month, "day": hours.day, "hour": hours.hour})
+    dataset = read(table.assign(y=np.sin(np.arange(200))).to_csv(index=False))
+    assert (dataset.times.tolist(), dataset.columns["hour"]) == (list(range(200)), "numbers")
+
+
 def test_ranges_are_no_dates():
     assert read(TABLE.assign(town=["10-19", "20-29"] * 20).to_csv(index=False)).columns["town"] == "categories"
 
@@ -225,13 +232,13 @@ def test_ordinary_columns_raise_no_warning(kind):
 
 def test_a_column_that_gives_a_quantity_away_is_named():
     table = TABLE.assign(label=np.exp(TABLE["size"] / 2000))
-    assert "given away by the column 'size'" in read(table.to_csv(index=False)).warnings[0]
+    assert "gives the target away: 'size'" in read(table.to_csv(index=False)).warnings[0]
 
 
 def test_a_code_with_many_values_for_each_class_is_named():
     codes = np.random.default_rng(0).integers(20, size=300)
     table = pd.DataFrame({"a": np.sin(np.arange(300)), "code": codes, "y": codes % 2})
-    assert "given away by the column 'code'" in read(table.to_csv(index=False)).warnings[0]
+    assert "gives the target away: 'code'" in read(table.to_csv(index=False)).warnings[0]
 
 
 def test_target_group_and_test_file():
