@@ -124,6 +124,9 @@ class Splits:
 
     def _fit_scaling(self, train: Array) -> dict[str, Array]:
         mean, deviation = _moments(self.data.x, train)
+        if self.split.validation and self.data.encoding and self.data.encoding.backbone:
+            # A backbone's features share one scale. One that hardly stirs in these images must not be blown up.
+            deviation = np.maximum(deviation, deviation.mean())
         # A column that is constant in the training fold, such as a category not seen there, is switched off.
         scale = np.divide(1, deviation, out=np.zeros_like(mean), where=deviation > 1e-12 * np.abs(mean))
         scaling = {"x_shift": mean.astype(np.float32), "x_scale": scale.astype(np.float32)}
