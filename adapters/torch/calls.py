@@ -1,128 +1,155 @@
-"""A `forward` method can do anything, so it is run, and each call on its data is recorded as a layer."""
+"""A `forward` method can do anything, so it is run, and each call of a PyTorch function is noted."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-from torch import Tensor
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from dropbench.network import Activation, BatchNorm, Dense, Dropout, Layer
-from dropbench.porting.portable import Chain, refuse, setting
+from dropbench.network import Array
 
-ROWS = 3
-QUERIES = (
-    *("size", "dim", "shape", "ndim", "len", "numel"),
-    *("dtype", "device", "is_cuda", "requires_grad", "is_floating_point"),
-)
-RESHAPES = ("flatten", "view", "reshape", "squeeze")
-COPIES = ("contiguous", "clone", "float", "to", "cpu")
-# The arguments that follow the data, with their defaults.
-ARGUMENTS: dict[str, dict[str, Any]] = {
-    "linear": {"weight": None, "bias": None},
-    "matmul": {"other": None},
-    "mm": {"mat2": None},
-    "add": {"other": None, "alpha": 1},
-    "leaky_relu": {"negative_slope": 0.01},
-    "gelu": {"approximate": "none"},
-    "dropout": {"p": 0.5, "training": True, "train": True},
-    "dropout1d": {"p": 0.5, "training": True},
-    "batch_norm": {
-        "running_mean": None,
-        "running_var": None,
-        "weight": None,
-        "bias": None,
-        "training": False,
-        "momentum": 0.1,
-        "eps": 1e-5,
-    },
-    "softmax": {"dim": None},
-    "log_softmax": {"dim": None},
+QUERIES = {
+    *("size", "dim", "ndimension", "shape", "ndim", "len", "numel", "nelement", "stride", "element_size"),
+    *("dtype", "device", "layout", "requires_grad", "grad_fn", "version", "base", "repr", "format", "hash"),
 }
+# These take only a shape or a type from their first argument, and those from their second.
+LIKE_THE_FIRST = {"new", "new_tensor", "new_ones", "new_zeros", "new_full", "new_empty", "ones_like", "zeros_like"}
+LIKE_THE_SECOND = {"view_as", "reshape_as", "expand_as", "type_as", "to"}
+RANDOM = ("rand", "bernoulli", "normal", "uniform", "multinomial", "dropout", "alpha_dropout", "feature_", "poisson")
 
 
-class Recorder(TorchFunctionMode):
-    """Follows the data through one call of a model."""
+@dataclass(eq=False)
+class Value:
+    """A tensor at one moment. One that is changed in place becomes another value."""
 
-    def __init__(self, x: Tensor) -> None:
+    tensor: Tensor
+    call: "Call | None" = None
+    part: int = 0  # among that call's results
+    inputs: frozenset[int] = frozenset()  # of the model, that its numbers depend on
+    origins: frozenset[str] = frozenset()  # the parameters and buffers that it is computed from
+    is_random: bool = False
+    copy: Tensor | None = None
+    version: int = 0
+    edge: GradientEdge | None = None  # where its gradient arrives
+
+    @property
+    def array(self) -> Array:
+        tensor = self.tensor if self.copy is None else self.copy
+        return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+
+    @property
+    def is_changed(self) -> bool:
+        return _version(self.tensor) != self.version
+
+    def made_by(self, *names: str) -> "Call | None":
+        return self.call if self.call and self.call.name in names else None
+
+
+@dataclass(eq=False)
+class Call:
+    name: str
+    arguments: tuple
+    options: dict[str, Any]
+    module: nn.Module | None = None  # the innermost one that was running
+    with_gradient: bool = True
+    results: list[Value] = field(default_factory=list)
+
+    @property
+    def operands(self) -> list[Value]:
+        """The values whose numbers it uses."""
+        arguments = self.arguments[:1] if self.name in LIKE_THE_SECOND else self.arguments
+        used = (arguments[1:] if self.name in LIKE_THE_FIRST else arguments, list(self.options.values()))
+        return [each for each in tree_leaves(used) if isinstance(each, Value)]
+
+    def instead(self, name: str, *arguments: Any, **options: Any) -> "Call":
+        return Call(name, arguments, options, self.module, self.with_gradient, self.results)
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _name(function: Any) -> str:
+    name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
+    return name.partition(".")[0].strip("_")
+
+
+class Calls(TorchFunctionMode):
+    def __init__(self, model: nn.Module, inputs: list[Tensor]) -> None:
         super().__init__()
-        self.chain, self.data, self.modules = Chain(), [x], [""]
-        self.acting: list[bool] = []  # false for dropout that is off, and for batch norm on running statistics
-        self.used: list[int] = []
-        self.transposed = False
+        self.model, self.running = model, [model]
+        self.stored = {id(each): (name, each) for name, each in (*model.named_buffers(), *model.named_parameters())}
+        self.latest: dict[int, Value] = {}  # by the tensor's id, which is not used again while the value lives
+        self.calls: list[Call] = []
+        self.escapes: list[Call] = []  # that hand the data's numbers to Python
+        self.failed: Call | None = None
+        self.inputs = [self._noted(Value(each, inputs=frozenset([number]))) for number, each in enumerate(inputs)]
 
-    def layers(self, kind: type, acting: bool) -> list[str]:
-        """The names of such layers, but for dropout at rate 0."""
-        recorded = zip(self.chain.names, self.chain.layers, self.acting, strict=True)
-        fitting = ((name, layer) for name, layer, on in recorded if isinstance(layer, kind) and on == acting)
-        return [name for name, layer in fitting if not isinstance(layer, Dropout) or layer.rate]
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        def enter(module: nn.Module, _: Any) -> None:
+            self.running.append(module)
 
-    def __torch_function__(self, function: Any, types: Any, arguments: tuple = (), keywords: dict | None = None) -> Any:
-        keywords, given = keywords or {}, list[Any]()
-        for value in (*arguments, *keywords.values()):
-            given += value if isinstance(value, list | tuple) else [value]
-        on_data = [each for each in given if any(each is seen for seen in self.data)]
-        call = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__.strip("_")
-        result = function(*arguments, **keywords)
-        if on_data and call not in QUERIES:
-            name = self.modules[-1] or call
-            if len(on_data) > 1 or on_data[0] is not self.data[-1] or given[0] is not on_data[0]:
-                refuse(name, f"{call} branches from the chain or joins two values")
-            defaults = ARGUMENTS.get(call, {})
-            self._record(name, call, defaults | dict(zip(defaults, arguments[1:], strict=False)) | keywords, result)
-            self.data.append(result)
+        def leave(*_: Any) -> None:
+            self.running.pop()
+
+        modules = [each for each in self.model.modules() if not isinstance(each, torch.jit.ScriptModule)]
+        hooks = [each.register_forward_pre_hook(enter) for each in modules if each is not self.model]
+        hooks += [each.register_forward_hook(leave, prepend=True) for each in modules if each is not self.model]
+        try:
+            with self:
+                yield
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+    def value_of(self, tensor: Tensor) -> Value:
+        if (value := self.latest.get(id(tensor))) is None:
+            name = self.stored.get(id(tensor), ("",))[0]
+            return self._noted(Value(tensor, origins=frozenset(filter(None, [name]))))
+        if value.inputs and value.is_changed and value.copy is not None and not torch.equal(value.copy, tensor):
+            return self._after(Call("change in place, through another view", (value,), {}, self.running[-1]), [tensor])[0]
+        return value
+
+    def __torch_function__(self, function: Any, types: Any, arguments: tuple = (), options: dict | None = None) -> Any:
+        name, options = _name(function), options or {}
+        if name in QUERIES or name.startswith("is_"):
+            return function(*arguments, **options)
+        given = tree_map_only(Tensor, self.value_of, (arguments, options))
+        self.failed = call = Call(name, *given, self.running[-1], torch.is_grad_enabled())
+        result = function(*arguments, **options)
+        self.failed = None
+        in_place = function.__name__.endswith("_") or options.get("inplace") or arguments[3:] == (True,)
+        if "dropout" in name and arguments and result is arguments[0] and not in_place:
+            result = result.view_as(result)  # dropout that is off returns its input, which other layers may use too
+        tensors = [each for each in tree_leaves(arguments[0] if name == "setitem" else result) if isinstance(each, Tensor)]
+        if tensors:
+            self._after(call, tensors)
+        elif result is not None and any(operand.inputs for operand in call.operands):
+            self.escapes.append(call)
         return result
 
-    def _record(self, name: str, call: Any, given: dict[str, Any], result: Any) -> None:
-        chain, x = self.chain, self.data[-1]
-        if call in ("T", "mT", "t"):
-            self.transposed = not self.transposed
-        elif call in ("dropout", "dropout1d"):
-            shared: Any = None if call == "dropout" else "batch" if self.transposed else "features"
-            layer = Dropout(rate=setting(given["p"]), shared_along=shared)
-            self._add(name, layer, given["training"] and given.get("train", True))
-        elif self.transposed:
-            refuse(name, f"{call} on transposed data")
-        elif call in COPIES and result.dtype == x.dtype:
-            pass
-        elif call in RESHAPES and result.shape == x.shape:
-            chain.flatten |= call != "squeeze" and not chain.has_dense
-        elif call in RESHAPES and (x.shape, result.shape) == ((ROWS, 1), (ROWS,)):
-            chain.notes.append("its output has the shape (rows,), which a port gives as (rows, 1)")
-        elif call in ("linear", "matmul", "mm"):
-            weight = given["weight"].T if call == "linear" else given["other" if call == "matmul" else "mat2"]
-            self._add_dense(name, weight, given.get("bias"))
-        elif call == "add" and given["alpha"] == 1 and self._takes_as_bias(given["other"]):
-            chain.layers[-1] = chain.layers[-1].replace(bias=True)
-            chain.weights[f"{len(chain.layers) - 1}.bias"] = given["other"].numpy(force=True).copy()
-        elif call in ("relu", "tanh", "sigmoid") or (call == "gelu" and given["approximate"] == "none"):
-            self._add(name, Activation(kind=call))
-        elif call == "leaky_relu" and given["negative_slope"] >= 0:
-            self._add(name, Activation(kind="leaky_relu", slope=setting(given["negative_slope"])))
-        elif call == "batch_norm" and given["running_mean"] is not None:
-            self._add_batch_norm(name, given)
-        elif call in ("softmax", "log_softmax") and given["dim"] in (None, 1, -1) and x.ndim == 2:
-            chain.end_with(name, call)
-        else:
-            settings = (f"{key}={value}" for key, value in given.items() if isinstance(value, str | float | int))
-            refuse(name, f"it calls {call}({', '.join(settings)})")
+    def _after(self, call: Call, tensors: list[Tensor]) -> list[Value]:
+        operands = call.operands
+        inputs = frozenset().union(*(each.inputs for each in operands))
+        origins = frozenset() if inputs else frozenset().union(*(each.origins for each in operands))
+        is_random = call.name.startswith(RANDOM) or any(each.is_random for each in operands)
+        for part, tensor in enumerate(tensors):
+            call.results.append(self._noted(Value(tensor, call, part, inputs, origins, is_random and not inputs)))
+        self.calls.append(call)
+        return call.results
 
-    def _takes_as_bias(self, other: Any) -> bool:
-        last = self.chain.layers[-1] if self.chain.layers else None
-        return isinstance(last, Dense) and not last.bias and np.shape(other) == (last.units,)
-
-    def _add_dense(self, name: str, weight: Tensor, bias: Tensor | None) -> None:
-        if weight.ndim != 2 or weight.data_ptr() in self.used:
-            refuse(name, "its weights are shared with another layer, or are not a matrix")
-        self.used.append(weight.data_ptr())
-        self._add(name, Dense(units=weight.shape[1], bias=bias is not None), weight=weight, bias=bias)
-
-    def _add_batch_norm(self, name: str, given: dict[str, Any]) -> None:
-        scale, shift, mean, variance = (given[key] for key in ("weight", "bias", "running_mean", "running_var"))
-        epsilon, momentum = setting(given["eps"]), setting(1 - given["momentum"])
-        layer = BatchNorm(epsilon=epsilon, momentum=momentum, scale=scale is not None, shift=shift is not None)
-        self._add(name, layer, given["training"], scale=scale, shift=shift, mean=mean, variance=variance)
-
-    def _add(self, name: str, layer: Layer, acting: bool = True, **weights: Tensor | None) -> None:
-        arrays = {role: each.numpy(force=True) for role, each in weights.items() if each is not None}
-        self.chain.add(name, layer, **arrays)
-        self.acting.append(bool(acting))
+    def _noted(self, value: Value) -> Value:
+        tensor = value.tensor
+        if value.inputs or not (tensor.requires_grad or isinstance(tensor, nn.Parameter)):
+            value.copy = tensor.detach().clone()  # it may be changed in place, as running statistics are
+        if tensor.requires_grad and value.inputs and torch.is_grad_enabled():
+            value.edge = get_gradient_edge(tensor)
+        value.version = _version(tensor)
+        self.latest[id(tensor)] = value
+        return value

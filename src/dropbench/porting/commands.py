@@ -1,24 +1,28 @@
 """`port` and `compare`."""
 
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from uuid import uuid4
-
-import numpy as np
 
 from dropbench.errors import UsageError
 from dropbench.execution import store
 from dropbench.execution.frameworks import DEFAULT_FRAMEWORKS, FrameworkNames
-from dropbench.judge.findings import Check, skipped
-from dropbench.messages import pack
-from dropbench.network import Array
-from dropbench.porting.differences import Side, check_structure
-from dropbench.porting.proof import generated_inputs, prove
-from dropbench.porting.sources import Source, as_typed, assign_weights, parse_source, read_rows
-from dropbench.porting.workers import Bench
+from dropbench.judge.findings import Check
+from dropbench.network import Array, Shape
+from dropbench.porting import reading, rows
+from dropbench.porting.advice import advice
+from dropbench.porting.differences import Pairing, paired
+from dropbench.porting.jobs import Write
+from dropbench.porting.pairing import Side
+from dropbench.porting.portable import Remark
+from dropbench.porting.proof import Proof, hold, prove
+from dropbench.porting.sources import KEPT, Source, as_typed, assign_weights, parse_source
+from dropbench.porting.workers import Workers
 from dropbench.reporting.page import write_report
 from dropbench.results.tables import Results
+
+MOST_LAYERS_NAMED = 8  # for each kind of obstacle
 
 
 def port(
@@ -28,28 +32,37 @@ def port(
     *,
     weights: str | Path | None = None,
     data: Any = None,
+    input_shape: Any = None,
     frameworks: FrameworkNames = None,
     overwrite: bool = False,
 ) -> Results:
     """Write `model` for the framework `to`, as model.py and a weights file, and prove the written file against it."""
     if to not in DEFAULT_FRAMEWORKS:
         raise UsageError(f"--to: choose from {', '.join(DEFAULT_FRAMEWORKS)}, not {to!r}")
-    source, ported = parse_source(model, weights), Source(f"the {to} port", to, None)
-    command = ["port", as_typed(model), "--to", to, *_flags(weights=[weights], data=[data])]
-    with Bench(frameworks) as bench:
-        manifest = _manifest("port", command, bench.versions([source, ported]), [source, ported])
-        original = bench.side(source)
-        own_rows = read_rows(data, original.network.model.inputs)
-        files = bench.write(ported, original.network)
+    source, target = parse_source(model, weights), Source(label=f"the {to} port", framework=to, name="load")
+    shapes = rows.parse_shapes(input_shape)
+    command = ["port", as_typed(model), "--to", to, *_flags([weights], data, shapes)]
+    given = _encoded(source, data)
+    arrays = rows.own_arrays(given)
+    with Workers(frameworks) as workers:
+        manifest = _manifest("port", command, workers.versions([source, target]), [source, target])
+        original = reading.read_alone(workers, source, shapes, rows.shapes_of(arrays))
+        network = original.network
+        if network.obstacles:
+            raise UsageError(f"{source.label} cannot be ported:\n" + "\n".join(_by_kind(network.obstacles)))
+        own_rows = rows.own_rows(given, arrays, network, network)
+        written = workers.run(target, Write(framework=to, network=network)).files
         with store.claimed(out, "port") as folder:
-            paths = [str((folder / name).resolve()) for name in files]
-            if source.weights in paths or str(source.model).rpartition(":")[0] in paths:
-                raise UsageError(f"the port would overwrite the model that it reads in {folder}; choose another --out")
-            store.begin(folder, manifest, overwrite, files)
-            ported = ported._replace(model=f"{(folder / 'model.py').resolve()}:load")
-            checks, notes = _compare(bench, [source, ported], [original, bench.side(ported)], own_rows)
-            notes.insert(0, f"Wrote {' and '.join(str(folder / name) for name in files)}.")
-            return _finish(folder, manifest, checks, notes + _other_defaults(bench, source, ported))
+            files = {name: written.pop(name).tobytes() for name in list(written)}
+            store.begin(folder, manifest, overwrite, files, _inputs([source], data))
+            notes = [f"Wrote {' and '.join(str(folder / name) for name in files)}.", *filter(None, [network.usage])]
+            del files
+            target = target.replace(path=str((folder / "model.py").resolve()))
+            pairing = paired(original, reading.read(workers, target, reading.shapes_of(original)))
+            proof = _proof(workers, [source, target], pairing, own_rows, is_port=True)
+            notes += [*proof.notes, *_remarks(original, is_port=True)]
+            old, new = workers.both(target, lambda: workers.defaults(source), lambda: workers.defaults(target))
+            return _finish(folder, manifest, proof.checks, notes + advice(network.model, source.framework, to, old, new))
 
 
 def compare(
@@ -59,70 +72,87 @@ def compare(
     *,
     weights: Any = (),
     data: Any = None,
+    input_shape: Any = None,
     frameworks: FrameworkNames = None,
     overwrite: bool = False,
 ) -> Results:
     """Say whether two models are the same network. `weights` has a file for each, or for the one that needs it."""
-    files = [weights] if isinstance(weights, str | Path) else list(weights)
+    files = [weights] if isinstance(weights, str | Path) else list(weights or ())
     sources = [parse_source(model, own) for model, own in zip((a, b), assign_weights(files, [a, b]), strict=True)]
     if sources[0].label == sources[1].label:
-        sources = [each._replace(label=f"{letter} ({each.label})") for letter, each in zip("AB", sources, strict=True)]
-    with Bench(frameworks) as bench:
-        versions = bench.versions(sources)
-        sides = list(map(bench.side, sources))
-        checks, notes = _compare(bench, sources, sides, read_rows(data, sides[0].network.model.inputs))
-    command = ["compare", as_typed(a), as_typed(b), *_flags(weights=files, data=[data])]
-    manifest = _manifest("compare", command, versions, sources)
+        sources = [each.replace(label=f"{letter} ({each.label})") for letter, each in zip("AB", sources, strict=True)]
+    shapes = rows.parse_shapes(input_shape)
+    given = _encoded(next((each for each in sources if each.framework == KEPT), sources[0]), data)
+    arrays = rows.own_arrays(given)
+    with Workers(frameworks) as workers:
+        versions = workers.versions(sources)
+        pairing = reading.read_pair(workers, sources, shapes, rows.shapes_of(arrays))
+        own_rows = rows.own_rows(given, arrays, pairing.a.network, pairing.b.network)
+        proof = _proof(workers, sources, pairing, own_rows, is_port=False)
+    notes = [*proof.notes, *_remarks(pairing.a, is_port=False), *_remarks(pairing.b, is_port=False)]
+    manifest = _manifest("compare", ["compare", as_typed(a), as_typed(b), *_flags(files, data, shapes)], versions, sources)
     with store.claimed(out, "compare") as folder:
-        store.begin(folder, manifest, overwrite, {})
-        return _finish(folder, manifest, checks, notes)
+        store.begin(folder, manifest, overwrite, {}, _inputs(sources, data))
+        return _finish(folder, manifest, proof.checks, notes)
 
 
-def _flags(**options: list[Any]) -> list[str]:
-    return [
-        word
-        for name, values in options.items()
-        for value in values
-        if value is not None
-        for word in (f"--{name}", as_typed(value))
-    ]
+def _encoded(source: Source, data: Any) -> Any:
+    """A sweep's kept model takes a table only once it is encoded."""
+    return Results(str(source.path)).model.transform(data) if source.framework == KEPT and data is not None else data
 
 
-def _compare(
-    bench: Bench, sources: list[Source], sides: list[Side], own_rows: Array
-) -> tuple[list[list[Check]], list[str]]:
-    notes = [f"{side.label}: {note}." for side in sides for note in side.network.notes]
-    if len({(side.network.model.inputs, side.network.model.widths[-1]) for side in sides}) > 1:
-        cause = "the models differ in the number of inputs or outputs"
-        unchecked = [skipped(name, cause) for name in ("same_predictions", "same_gradients", "inference_dropout")]
-        return [[], check_structure(*sides) + unchecked], notes
-    x, delta = generated_inputs(sides[0].network)
-    x = np.concatenate([x, own_rows])
-    ran = [bench.ask(source, "exercise", x=x, gradient_weights=delta) for source in sources]
-    with np.errstate(all="ignore"):
-        checks, compared = prove(sides, ran, x, delta)
-    return checks, compared + notes
+def _inputs(sources: list[Source], data: Any) -> list[str | Path]:
+    return [*(file for source in sources for file in source.files), *([data] if isinstance(data, str | Path) else [])]
 
 
-def _other_defaults(bench: Bench, source: Source, ported: Source) -> list[str]:
-    old, new = map(bench.defaults, (source, ported))
-    differing = [name for name in old if old[name] != new.get(name, old[name]) and name != "Weight layout"]
-    heading = f"If you go on training, these defaults change ({source.framework} → {ported.framework}):"
-    return [heading, *(f"- {name}: {old[name]} → {new[name]}" for name in differing)] if differing else []
+def _flags(weights: list[Any], data: Any, shapes: list[Shape] | None) -> list[str]:
+    pairs = [("--weights", each) for each in weights] + [("--data", data)]
+    pairs += [("--input-shape", ",".join(map(str, shape)) or "()") for shape in shapes or ()]
+    return [word for flag, value in pairs if value is not None for word in (flag, as_typed(value))]
+
+
+def _proof(workers: Workers, sources: list[Source], pairing: Pairing, own_rows: Array, is_port: bool) -> Proof:
+    others = own_rows[:0] if pairing.columns is None else own_rows[:, pairing.columns]
+    held = workers.both(sources[1], lambda: hold(workers, sources[0], own_rows), lambda: hold(workers, sources[1], others))
+    return prove(workers, sources, pairing, list(held), own_rows, is_port)
+
+
+def _by_kind(remarks: tuple[Remark, ...]) -> Iterator[str]:
+    """A line for each kind of remark, with the layers that it is about."""
+    for what in dict.fromkeys(remark.what for remark in remarks):
+        names = [repr(remark.layer) for remark in remarks if remark.what == what and remark.layer]
+        more = f" and {len(names) - MOST_LAYERS_NAMED} more" if names[MOST_LAYERS_NAMED:] else ""
+        layers = f"layer{'s' if names[1:] else ''} {', '.join(names[:MOST_LAYERS_NAMED])}{more}: " if names else ""
+        yield f"- {layers}{what}"
+
+
+def _remarks(side: Side, is_port: bool) -> Iterator[str]:
+    network = side.network
+    yield from (f"{side.label}: {note}." for note in network.notes)
+    if not side.trains and side.framework != KEPT:
+        yield f"{side.label} has no training mode, so it was checked at inference alone."
+    if is_port and network.stuck_off:
+        names = ", ".join(map(repr, network.stuck_off))
+        yield f"The dropout at {names} is off in {side.label}'s training too, so the port has it at a rate of 0."
+    if network.extras:
+        fate = "is not carried over; add it to your training script" if is_port else "is held only against its own framework"
+        yield f"In {side.label}, what follows acts in training alone, and {fate}:"
+        yield from _by_kind(network.extras)
 
 
 def _manifest(
     kind: store.Kind, command: list[str], versions: dict[str, dict[str, str]], sources: list[Source]
 ) -> store.Manifest:
     entries = [
-        store.JobEntry(key=uuid4().hex, kind="verify", framework=source.framework, experiment=source.label)
+        store.JobEntry(key=source.key, kind="verify", framework=source.framework, experiment=source.label)
         for source in sources
+        if source.framework != KEPT or source is sources[1]  # the reference has no checks of its own
     ]
     return store.Manifest(kind=kind, command=shlex.join(["dropbench", *command]), frameworks=versions, jobs=entries)
 
 
 def _finish(folder: Path, manifest: store.Manifest, checks: list[list[Check]], notes: list[str]) -> Results:
-    for job, found in zip(manifest.jobs, checks, strict=True):
-        store.write_whole(store.job_path(folder, job.key), pack({"checks": found}))
+    for job, found in zip(manifest.jobs, checks[-len(manifest.jobs) :], strict=True):
+        store.write_job(folder, job.key, {"checks": found})
     store.write_manifest(folder, manifest.replace(notes=notes))
     return write_report(folder)

@@ -1,180 +1,266 @@
-"""The first layer in which two networks differ, and why."""
+"""How two networks differ at inference, layer by layer."""
 
-from collections.abc import Iterable, Iterator
-from difflib import SequenceMatcher
-from itertools import takewhile
-from operator import eq
-from typing import NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dropbench.judge.findings import Check, judged, skipped
-from dropbench.network import Activation, Array, BatchNorm, Dense, Dropout, Layer, Weights, of_layer
+from dropbench.network import Activation, Array
 from dropbench.network.rounding import EPSILON
-from dropbench.porting.portable import Portable
+from dropbench.porting.canonical import Canonical, Edge, Node, canonical, edge_of, plain_view
+from dropbench.porting.pairing import Side, Stretch, aligned, input_layouts, input_views, layouts, slot_order
+from dropbench.porting.passes import simplified
 
 UNCHANGED = {"bias": 0, "shift": 0, "scale": 1, "mean": 0, "variance": 1}  # values that do nothing, or were never set
-Difference = tuple[str, str, str]  # where, cause, fix
+MATRICES = ("weight", "kernel", "table")
+SOFTMAXES = ("softmax", "log_softmax")
+GROUPS = {
+    "average_pool": ("the padding counts in the average on one side only", "match count_include_pad"),
+    "prelu": ("the slopes are shared along other axes", "match shared_axes and num_parameters"),
+}
+COMPUTED = 1e-5  # how far weights may differ that were computed in float32, as when a batch norm is folded
 
 
-class Part(NamedTuple):
-    name: str
-    layer: Layer
-    own: Weights
+class Difference(NamedTuple):
+    id: str
+    where: str
+    cause: str
+    fix: str = ""
 
 
-class Side(NamedTuple):
-    label: str
-    network: Portable
+@dataclass
+class Pairing:
+    a: Side
+    b: Side
+    columns: Array | None = None  # for each column of b's inputs, that of a's; None if they take other inputs
+    scores: Array | None = None  # the same for their outputs
+    inputs_moved: str = ""  # "first" or "last", if b has the channels there and a at the other end
+    outputs_moved: str = ""
+    folded: tuple[list[str], list[str]] = ([], [])
+    stretches: list[Stretch] = field(default_factory=list)
+    differences: list[Difference] = field(default_factory=list)
 
-    def parts(self) -> list[Part]:
-        layers = self.network.model.layers
-        return [Part(name, layers[i], of_layer(self.network.weights, i)) for i, name in enumerate(self.network.names)]
-
-    def acting(self) -> list[Part]:
-        """The layers that act at inference."""
-        return [part for part in self.parts() if not isinstance(part.layer, Dropout)]
-
-    def dropouts(self, same_activations: bool) -> dict[int, list[Part]]:
-        """Dropout layers by place. It makes no difference on which side of a ReLU one stands.
-
-        Activations mark a place only if both networks have the same ones.
-        """
-        places: dict[int, list[Part]] = {}
-        place = 0
-        for part in self.parts():
-            if isinstance(part.layer, Dropout) and part.layer.rate:
-                places.setdefault(place, []).append(part)
-            place += bool(part.own) or (same_activations and part.layer.kind in ("tanh", "sigmoid", "gelu"))
-        return places
+    @property
+    def pairs(self) -> list[tuple[Node, Node]]:
+        return [(each.ours[0], each.theirs[0]) for each in self.stretches if each.paired]
 
 
-def check_structure(a: Side, b: Side) -> list[Check]:
-    layers = _first("same_layers", _in_layers(a, b))
-    if _kinds(part for part in a.acting() if part.own) != _kinds(part for part in b.acting() if part.own):
-        return [layers, skipped("training_settings", "the layers do not line up")]
-    return [layers, _first("training_settings", _in_training(a, b))]
+def paired(a: Side, b: Side) -> Pairing:
+    """Of all the ways to pair them, the first with the fewest differences."""
+    norms = [sum(layer.kind == "batch_norm" for layer in side.network.model.layers) for side in (a, b)]
+    ways: list[Any] = list(input_layouts(a.network, b.network)) or [(None, "")]
+    found = []
+    for fold in (False, True) if norms[0] != norms[1] else (False,):
+        for views, moved in ways:
+            found.append(_paired(Pairing(a, b, inputs_moved=moved), views, fold))
+            if not found[-1].differences:
+                return found[-1]
+    return min(found, key=lambda pairing: (_unexplained(pairing), len(pairing.differences)))
 
 
-def _kinds(parts: Iterable[Part]) -> list[str]:
-    return [part.layer.kind for part in parts]
+def _unexplained(pairing: Pairing) -> bool:
+    """Folding a batch norm that the other network simply lacks only makes the weights differ."""
+    return any(pairing.folded) and any(each.id in ("other_weights", "other_matrix", "retrained") for each in pairing.differences)
 
 
-def _first(check: str, differences: Iterator[Difference]) -> Check:
-    where, cause, fix = next(differences, ("", "", ""))
-    return judged(check, int(bool(cause)), 0, cause, fix, where=where)
+def _paired(pairing: Pairing, views: list[Array] | None, fold: bool) -> Pairing:
+    a, b = pairing.a, pairing.b
+    linked = simplified(a.network, fold), simplified(b.network, fold)
+    pairing.folded = linked[0].folded, linked[1].folded
+    if views is None:
+        shapes = [" and ".join(str(slot.shape) for slot in side.network.inputs) for side in (a, b)]
+        cause = f"{a.label} takes rows of shape {shapes[0]}, and {b.label} of {shapes[1]}"
+        pairing.differences.append(Difference("other_shape", "input", cause, "give both the same input"))
+    else:
+        pairing.columns = np.concatenate([view.ravel() for view in views])
+    order = slot_order(a.network.outputs, b.network.outputs, a.network.gives == b.network.gives == "dict")
+    linked[1].heads = [linked[1].heads[number] for number in np.argsort(order)]
+    ours, theirs = canonical(linked[0], input_views(a.network)), canonical(linked[1], views or input_views(b.network))
+    ends = _ends(pairing, ours, theirs, order)
+    pairing.stretches = [*aligned(ours.nodes, theirs.nodes), Stretch([ends[0]], [ends[1]], True)]
+    pairing.differences += _in_layers(pairing)
+    return pairing
 
 
-def _close(one: Array, other: Array) -> bool:
-    return one.shape == other.shape and np.allclose(one, other, rtol=2 * EPSILON, atol=0)
+def _ends(pairing: Pairing, ours: Canonical, theirs: Canonical, order: list[int]) -> tuple[Node, Node]:
+    """A last node for each side that reads its outputs. This also settles how the outputs line up."""
+    edges, scores, start = [edge_of(value, value.view) for value in ours.outputs], [], 0
+    for number, (one, other) in enumerate(zip(ours.outputs, theirs.outputs, strict=False)):
+        options = layouts(plain_view(one.view.shape), other.view.shape)
+        fitting = [each for each in options if np.array_equal(one.view.ravel()[each[0]], other.view)]
+        if options:
+            columns, moved = (fitting or options)[0]
+            edges[number] = edge_of(one, one.view.ravel()[columns])
+            scores.append(start + columns.ravel())
+            pairing.outputs_moved = pairing.outputs_moved or moved
+        start += one.view.size
+    if len(scores) == len(ours.outputs) == len(theirs.outputs):
+        pairing.scores = np.concatenate([scores[number] for number in order])
+    ends = []
+    for own, reads in ((ours, edges), (theirs, [edge_of(value, value.view) for value in theirs.outputs])):
+        sizes = tuple(value.view.size for value in own.outputs)
+        ends.append(Node(own.outputs[-1].node.link, "output", sum(sizes), reads, {"size of the outputs": sizes}))
+    return ends[0], ends[1]
 
 
-def _in_layers(a: Side, b: Side) -> Iterator[Difference]:
-    ours, theirs = a.acting(), b.acting()
-    place = sum(takewhile(bool, map(eq, _kinds(ours), _kinds(theirs))))  # the layers that line up
-    for one, other in zip(ours[:place], theirs, strict=False):
-        for cause, fix in _in_layer(one, other, a.label, b.label):
-            yield f"{one.name} / {other.name}", f"at layer {other.name!r}, {cause}", fix
-    if ours[place:] or theirs[place:]:
-        yield _other_layer(a, b, ours[place:], theirs[place:])
-    if a.network.final != b.network.final:
-        ends = [side.network.final or "raw scores" for side in (a, b)]
-        cause = f"{a.label} ends in {ends[0]} and {b.label} in {ends[1]}"
-        yield "output", cause, "give both the same final softmax, or neither"
+def _in_layers(pairing: Pairing) -> list[Difference]:
+    a, b, partners = pairing.a.label, pairing.b.label, dict(pairing.pairs)
+    has_partner, found = {*partners, *partners.values()}, list[Difference]()
+    resized = bool(pairing.differences)  # from there on sizes differ, and saying so again tells nothing
+    for number, stretch in enumerate(pairing.stretches):
+        if any(node.kind == "unknown" for node in (*stretch.ours, *stretch.theirs)):
+            continue
+        if not stretch.paired:
+            found.append(_other_layers(stretch, a, b, is_last=number == len(pairing.stretches) - 2))
+            resized |= any(node.size != node.edges[0].node.size for node in (*stretch.ours, *stretch.theirs))
+            continue
+        one, other = stretch.ours[0], stretch.theirs[0]
+        sources = [edge.node for edge in (*one.edges, *other.edges)]
+        unsure = any(source.unsure for source in sources)
+        own = list(_in_settings(one, other, a, b, resized))
+        if not (own or resized or unsure) and has_partner.issuperset(sources):
+            own += _in_wiring(one, other, partners, a, b)
+        own += _in_weights(one, other, a, b, any(pairing.folded), unsure, resized or bool(own))
+        resized |= one.size != other.size
+        at = "in the outputs" if one.kind == "output" else f"at layer {other.name!r}"
+        found += [each._replace(where=f"{one.name} / {other.name}", cause=f"{at}, {each.cause}") for each in own]
+    return _with_retraining(found, pairing)
 
 
-def _other_layer(a: Side, b: Side, ours: list[Part], theirs: list[Part]) -> Difference:
-    """`ours` and `theirs` begin with layers of different kinds."""
-    first, second = _kinds(ours), _kinds(theirs)
-    if len(first) > 1 and first[:2] == second[1::-1] and first[2:] == second[2:]:
-        cause = f"{b.label} has {second[0]} ({theirs[0].name!r}) before {second[1]}, and {a.label} after it"
-        return theirs[0].name, cause, "swap the two layers"
-
-    def likeness(skipped: tuple[int, int]) -> float:
-        return SequenceMatcher(None, first[skipped[0] :], second[skipped[1] :], autojunk=False).ratio()
-
-    both_activations = all(parts and isinstance(parts[0].layer, Activation) for parts in (ours, theirs))
-    options = [skip for skip in ((1, 0), (0, 1), (1, 1)) if len(first) >= skip[0] and len(second) >= skip[1]]
-    skip = (1, 1) if both_activations else max(options, key=likeness)
-    if skip == (1, 1):
-        cause = f"{a.label} has {first[0]} ({ours[0].name!r}) where {b.label} has {second[0]} ({theirs[0].name!r})"
-        return f"{ours[0].name} / {theirs[0].name}", cause, f"use {first[0]}"
-    has, lacks, part = (a, b, ours[0]) if skip == (1, 0) else (b, a, theirs[0])
-    kind = part.layer.kind + " activation" * isinstance(part.layer, Activation)
-    cause = f"{lacks.label} is missing the {kind} that {has.label} has at layer {part.name!r}"
-    return part.name, cause, "add it to the one, or remove it from the other"
+def _with_retraining(found: list[Difference], pairing: Pairing) -> list[Difference]:
+    comparable = [
+        one
+        for one, other in pairing.pairs
+        if any(role in one.weights and one.weights[role].shape == other.weights[role].shape for role in MATRICES)
+    ]
+    unknown = [each for each in found if each.id == "other_matrix"]
+    if len(unknown) < max(2, len(comparable)):
+        return found
+    cause = "the weights differ throughout, as in two models that were trained separately"
+    retrained = Difference("retrained", unknown[0].where, cause, "load one's weights into the other, or port it")
+    return [retrained, *(each for each in found if each.id not in ("other_matrix", "other_weights", "known_weights"))]
 
 
-def _in_layer(one: Part, other: Part, a: str, b: str) -> Iterator[tuple[str, str]]:
-    if isinstance(one.layer, Dense) and one.own["weight"].shape != other.own["weight"].shape:
-        shapes = ("{} inputs and {} units".format(*part.own["weight"].shape) for part in (one, other))
-        yield f"{a} has {next(shapes)}, and {b} {next(shapes)}", "give both the same width"
-    for name in {"leaky_relu": ["slope"], "batch_norm": ["epsilon"]}.get(one.layer.kind, ()):
-        if (ours := getattr(one.layer, name)) != (theirs := getattr(other.layer, name)):
-            yield (
-                f"the {name} is {ours:g} in {a} and {theirs:g} in {b}",
-                f"set the {name}, as the frameworks' defaults differ",
-            )
-    for role in one.own | other.own:
-        size = next(iter(one.own.values())).shape[-1]
-        ours, theirs = (part.own.get(role, np.full(size, UNCHANGED.get(role, 0), np.float32)) for part in (one, other))
-        if not _close(ours, theirs):
-            yield _in_weights(role, ours, theirs, one, a, b)
+def _other_layers(stretch: Stretch, a: str, b: str, is_last: bool) -> Difference:
+    ours, theirs = stretch.ours, stretch.theirs
+    first, second = [node.kind for node in ours], [node.kind for node in theirs]
+    where = " / ".join(nodes[0].name for nodes in (ours, theirs) if nodes)
+    if is_last and set(first + second) <= set(SOFTMAXES):
+        cause = f"{a} ends in {' and '.join(first) or 'raw scores'} and {b} in {' and '.join(second) or 'raw scores'}"
+        return Difference("other_ending", where, cause, "give both the same final softmax, or neither")
+    if len(first) == 2 and first == second[::-1]:
+        cause = f"{b} has {second[0]} ({theirs[0].name!r}) before {second[1]}, and {a} after it"
+        return Difference("other_order", where, cause, "swap the two layers")
+    if ours and theirs:
+        cause = f"{a} has {_listed(ours)} where {b} has {_listed(theirs)}"
+        return Difference("other_layer", where, cause, f"use {', '.join(first[:4])}")
+    has, lacks, (node, *more) = (a, b, ours) if ours else (b, a, theirs)
+    kind = f"{node.kind} activation" if isinstance(node.link.layer, Activation) else node.kind
+    cause = f"{lacks} is missing the {kind} that {has} has at layer {node.name!r}"
+    cause += f", and then {_listed(more)}" if more else ""
+    return Difference("missing_layer", where, cause, "add it to the one, or remove it from the other")
 
 
-def _in_weights(role: str, ours: Array, theirs: Array, one: Part, a: str, b: str) -> tuple[str, str]:
-    if role == "weight" and _close(ours, theirs.T):
-        return (
-            "the square weight matrix is transposed",
-            "Keras stores (inputs, units), and PyTorch and MXNet (units, inputs)",
-        )
+def _listed(nodes: list[Node]) -> str:
+    shown = ", ".join(f"{node.kind} ({node.name!r})" for node in nodes[:3])
+    return f"{shown} and {len(nodes) - 3} more layers" if nodes[3:] else shown
+
+
+def _in_settings(one: Node, other: Node, a: str, b: str, resized: bool) -> Iterator[Difference]:
+    for name, ours in one.settings.items():
+        theirs = other.settings[name]
+        if isinstance(ours, float):
+            if not np.isclose(ours, theirs, rtol=1e-6, atol=0):
+                fix = f"set the {name}, as the frameworks' defaults differ"
+                yield Difference("other_setting", "", f"the {name} is {ours:g} in {a} and {theirs:g} in {b}", fix)
+        elif ours != theirs and not (resized and name in ("input's size", "size of the outputs")):
+            name = f"number of {name}" if isinstance(ours, int) else name
+            fix = "pad explicitly, as 'same' puts an odd one after" if name == "padding" else f"use the same {name}"
+            yield Difference("other_setting", "", f"the {name} is {ours} in {a} and {theirs} in {b}", fix)
+
+
+def _in_wiring(one: Node, other: Node, partners: dict[Node, Node], a: str, b: str) -> Iterator[Difference]:
+    def names(edges: list[Edge]) -> str:
+        return " and ".join(repr(edge.node.name) for edge in edges)
+
+    if [partners[edge.node] for edge in one.edges] != [edge.node for edge in other.edges]:
+        cause = f"{a} takes the values of {names(one.edges)}, and {b} those of {names(other.edges)}"
+        yield Difference("other_sources", "", cause, "join the same layers, in the same order")
+    elif [edge.reads for edge in one.edges] != [edge.reads for edge in other.edges]:
+        cause = f"the values of {names(other.edges)} are picked or arranged in another way"
+        yield Difference("other_arrangement", "", cause, "check the reshapes, transposes and slices before it")
+    elif one.groups != other.groups:
+        cause, fix = GROUPS.get(one.kind, (f"{one.kind} acts along other axes", "give both the same axes"))
+        yield Difference("other_axes", "", cause, fix)
+
+
+def _in_weights(
+    one: Node, other: Node, a: str, b: str, folded: bool, unsure: bool, explained: bool
+) -> Iterator[Difference]:
+    """With `explained`, other shapes follow from a difference that has been named."""
+    statistics_named = False
+    for role, given in (one.weights | other.weights).items():
+        ours, theirs = (node.weights.get(role, np.full_like(given, UNCHANGED.get(role, 0))) for node in (one, other))
+        if ours.shape != theirs.shape:
+            if not explained:
+                cause = f"the {role} has the shape {ours.shape} in {a} and {theirs.shape} in {b}"
+                yield Difference("other_shape", "", cause, "give both the same sizes")
+            return
+        if unsure:  # only the order of their inputs is in doubt
+            ours, theirs = np.sort(ours, axis=0), np.sort(theirs, axis=0)
+        if not _close(ours, theirs, COMPUTED if folded else 1e-6 if one.kind == "affine" else 0):
+            if not (statistics_named and role == "variance"):
+                yield _in_array(role, ours, theirs, one, a, b)
+            statistics_named = role == "mean"
+
+
+def _close(one: Array, other: Array, computed: float = 0) -> bool:
+    if one.shape != other.shape:
+        return False
+    if np.array_equal(one, other):
+        return True
+    floor = computed * np.abs(one).max() if one.ndim == 1 else 0  # a computed bias is a sum whose terms may cancel
+    return np.allclose(one, other, rtol=computed or 2 * EPSILON, atol=floor)
+
+
+def _in_array(role: str, ours: Array, theirs: Array, one: Node, a: str, b: str) -> Difference:
+    if known := next(_known_mistakes(role, ours, theirs, one, a, b), None):
+        return Difference("known_weights", "", *known)
+    if one.kind == "affine":
+        worst = np.abs(ours - theirs).argmax()
+        cause = f"the constant {role} is {ours[worst]:g} in {a} and {theirs[worst]:g} in {b}"
+        return Difference("other_setting", "", cause, "scale the values alike")
+    cause = f"the {role} differs, by up to {np.abs(ours - theirs).max():.3g}, in no way that is known"
+    factor = float(np.vdot(ours, theirs) / (np.vdot(ours, ours) or 1))
+    if np.allclose(ours * factor, theirs, rtol=1e-4, atol=0):
+        return Difference("known_weights", "", f"{b}'s {role} is {factor:.4g} times {a}'s", "copy it unscaled")
+    return Difference("other_matrix" if role in MATRICES else "other_weights", "", cause)
+
+
+def _known_mistakes(role: str, ours: Array, theirs: Array, one: Node, a: str, b: str) -> Iterator[tuple[str, str]]:
+    if role in MATRICES and _close(ours, theirs.swapaxes(-1, -2)):
+        what = "the kernel's channels and filters are swapped" if ours.ndim > 2 else "the square weight matrix is transposed"
+        yield what, "Keras stores (inputs, units), and PyTorch and MXNet (units, inputs)"
+    if role == "kernel" and _close(ours, np.flip(theirs, tuple(range(ours.ndim - 2)))):
+        yield "the kernel is flipped, as Theano stored it", "reverse it along each axis of space"
+    if role == "kernel" and ours.ndim == 4 and _close(ours, theirs.swapaxes(0, 1)):
+        yield "the kernel's height and width are swapped", "move the axes with (3, 2, 0, 1), as .T reverses all four"
     for label, array in ((b, theirs), (a, ours)):
-        if role in UNCHANGED and (array == UNCHANGED[role]).all():
-            if role in ("mean", "variance"):
-                return (
-                    f"{label}'s running statistics were not carried over",
-                    "copy batch norm's running mean and variance",
-                )
-            hint = "; MXNet's fix_gamma ignores it" * (role == "scale")
-            return f"{label} has no {role}, or it was not carried over", f"copy the {role}{hint}"
-    if swapped := [name for name, array in one.own.items() if _close(array, theirs)]:
-        return f"{b}'s {role} is {a}'s {swapped[0]}", "swap them"
-    if role == "weight" and _close(ours.T.reshape(ours.shape), theirs):
-        return "the weight matrix was reshaped where it needed transposing", "transpose it"
-    if role == "weight" and _close(np.sort(ours, axis=0), np.sort(theirs, axis=0)):
-        return (
-            "the inputs are in another order, as when channels are flattened first on one side",
-            "reorder the matrix's inputs",
-        )
-    if _close(ours.astype(np.float16), theirs.astype(np.float16)):
-        return f"the {role} has been rounded", "copy it in float32"
-    return f"the {role} differs, by up to {np.abs(ours - theirs).max():.3g}, in no way that is known", ""
-
-
-def _in_training(a: Side, b: Side) -> Iterator[Difference]:
-    alike = _kinds(a.acting()) == _kinds(b.acting())
-    ours, theirs = a.dropouts(alike), b.dropouts(alike)
-    for place in sorted(ours | theirs):
-        parts = ours.get(place, []), theirs.get(place, [])
-        first, second = ([part.layer for part in each if isinstance(part.layer, Dropout)] for each in parts)
-        if first != second:
-            name = (parts[1] or parts[0])[0].name
-            yield name, *_in_dropout(first, second, name, a.label, b.label)
-    norms = ([(part.name, part.layer) for part in side.parts() if isinstance(part.layer, BatchNorm)] for side in (a, b))
-    for (_, one), (name, other) in zip(*norms, strict=True):
-        if one.momentum != other.momentum:
-            kept = f"{one.momentum:g} of the old value in {a.label} and {other.momentum:g} in {b.label}"
-            cause = f"at layer {name!r}, batch norm's momentum keeps {kept}"
-            yield name, cause, "PyTorch's momentum is 1 minus that of Keras and MXNet"
-
-
-def _in_dropout(first: list[Dropout], second: list[Dropout], name: str, a: str, b: str) -> tuple[str, str]:
-    ours, theirs = (" then ".join(f"{layer.rate:g}" for layer in each) for each in (first, second))
-    if not (first and second):
-        has, lacks = (a, b) if first else (b, a)
-        return f"{lacks} is missing the dropout of rate {ours or theirs} that {has} has at layer {name!r}", "add it"
-    if ours == theirs:
-        return f"at layer {name!r}, the dropout masks are shared along different axes", "match noise_shape and axes"
-    opposite = len(first) == len(second) == 1 and np.isclose(first[0].rate + second[0].rate, 1)
-    fix = "one is the keep probability; give the share to drop" if opposite else "use one rate"
-    return f"at layer {name!r}, the dropout rate is {ours} in {a} and {theirs} in {b}", fix
+        if role in ("mean", "variance") and (array == UNCHANGED[role]).all():
+            yield f"{label}'s running statistics were not carried over", "copy batch norm's running mean and variance"
+        elif role in UNCHANGED and (array == UNCHANGED[role]).all():
+            hint = "; MXNet's fix_gamma ignores it" if role == "scale" else ""
+            yield f"{label} has no {role}, or it was not carried over", f"copy the {role}{hint}"
+    for name, array in one.weights.items():
+        if _close(array, theirs):
+            yield f"{b}'s {role} is {a}'s {name}", "swap them"
+    if role in MATRICES and _close(np.sort(ours, axis=None), np.sort(theirs, axis=None)):
+        if _close(np.sort(ours, axis=-2), np.sort(theirs, axis=-2)):
+            cause = "the inputs are in another order, as when channels are flattened first on one side"
+            yield cause, "reorder the matrix's inputs"
+        if _close(np.sort(ours, axis=-1), np.sort(theirs, axis=-1)):
+            yield "the units are in another order", "keep the original's order"
+        yield f"the {role} was reshaped where it needed transposing", "transpose it"
+    if one.kind != "affine" and _close(ours.astype(np.float16), theirs.astype(np.float16)):
+        yield f"the {role} has been rounded", "copy it in float32"

@@ -1,106 +1,140 @@
-"""A trained network in the spec's terms, and what each framework's reader and writer provide."""
+"""A trained network in the spec's terms, and what each framework's package provides to read and write one.
+
+    reader.MODELS                      the classes of live models
+    reader.read(path, weights)         a model file as an `Original`
+    reader.wrap(model, weights)        a live model as an `Original`
+    writer.CHANNELS_LAST               the layout into which a network is brought before it is written
+    writer.source(network)             the text of model.py, which has `build()` and `load()`
+    writer.save(written, network)      stores the weights beside `written`, that text run as a module
+"""
 
 from abc import ABC, abstractmethod
-from typing import Literal, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
 from dropbench.errors import UsageError
 from dropbench.frozen import Frozen
-from dropbench.network import Array, Dense, Layer, Model, Weights, index_and_role
+from dropbench.network import Array, Model, Shape, Weights
 
-Final = Literal["softmax", "log_softmax"]
-SUPPORTED = (
-    "dense, ReLU, leaky ReLU, tanh, sigmoid, exact GELU, batch norm and dropout layers in one chain, "
-    "with flatten and a final softmax"
-)
+# One value, several in order (in PyTorch and MXNet, several arguments), or a dict by the slots' names.
+Form = Literal["one", "list", "dict"]
+
+# ResNet-152 has 60 million weights, 515 layers and 113 million values; VGG-19 has 144 million weights.
+MOST_WEIGHTS = 150_000_000
+MOST_LAYERS = 3_000
+MOST_VALUES = 300_000_000  # in all layers' outputs for one row
+
+
+class Slot(Frozen):
+    """An input or an output, as the model's caller sees it."""
+
+    name: str
+    shape: Shape  # of one row. It is () for one number a row, which the graph holds as (1,)
+    dtype: str = "float32"
+
+
+class Remark(Frozen):
+    layer: str  # its name, or "" for the whole model
+    what: str  # a clause that can stand alone, such as "it is an LSTM"
+    in_training: bool = False  # whether inference is unaffected
+
+    def __str__(self) -> str:
+        return f"layer {self.layer!r}: {self.what}" if self.layer else self.what
 
 
 class Portable(Frozen):
     model: Model
     weights: Weights
-    names: tuple[str, ...]  # what its owner calls each layer
-    input_shape: tuple[int, ...]  # of one row
-    flatten: bool
-    final: Final | None
-    stuck_on: tuple[str, ...]  # dropout layers seen to act at inference
-    stuck_off: tuple[str, ...]  # and seen not to act in training
-    notes: tuple[str, ...]  # what the model has that bears only on training or on shapes, and is not carried over
+    inputs: tuple[Slot, ...]
+    outputs: tuple[Slot, ...]
+    takes: Form = "one"
+    gives: Form = "one"
+    states_shapes: bool = True  # False if the inputs' shapes were given or worked out, so that others might do too
+    obstacles: tuple[Remark, ...] = ()  # what the graph does not hold: `port` refuses, and `compare` cannot prove it
+    extras: tuple[Remark, ...] = ()  # regularizers and such, which other frameworks leave to the training script
+    stuck_on: tuple[str, ...] = ()  # layers of dropout's family that act at inference
+    stuck_off: tuple[str, ...] = ()  # and those that do not act in training
+    notes: tuple[str, ...] = ()  # clauses for the user that bear on no verdict
+    usage: str = ""  # what the written file must tell its reader, in our own words
+
+    def as_given(self, x: Array) -> list[Array]:
+        """A flat batch as the inputs that the model takes."""
+        parts = zip(self.model.split(x).values(), self.inputs, strict=True)
+        return [np.array(part.reshape(len(x), *slot.shape), slot.dtype) for part, slot in parts]
+
+
+class Parameter(NamedTuple):
+    live: Any  # the framework's own object
+    to_spec: Callable[[Array], Array]  # for the weight or its gradient
+
+
+class Recording(NamedTuple):
+    """One real call, as `recorder.record(model, call, inputs)` saw it. Recording changes and draws nothing."""
+
+    result: Any  # what the call returned, untouched
+    network: Portable  # with the weights as they were before the call
+    x: Array  # (rows, inputs)
+    outputs: list[Array | None]  # each layer's, or None for one that cannot be seen
+    statistics: Weights  # the running statistics after the call
+    parameters: dict[str, Parameter]  # by the weight's name
+    tensors: dict[int, Any]  # the live value at each place that has one, whose gradient may be taken
+
+
+class Traced(NamedTuple):
+    """One call for the proof. Arrays have the shapes that the graph gives them."""
+
+    results: list[Array]  # what the model returned
+    outputs: list[Array | None]  # each layer's, or None for one that cannot be seen
+    gradients: Weights  # of the trained weights, and under `output_of(place)` of as many values as can be had
+    statistics: Weights  # the running statistics that the call would have left
+
+
+class ShapeNeeded(UsageError):
+    """The model does not state the shape of its input, and its weights do not settle it."""
+
+    def __init__(self, why: str = "") -> None:
+        cause = f"its input's shape is not stated{f' ({why})' if why else ''}"
+        super().__init__(f"{cause}; give that of one row, as in --input-shape 3,224,224, or rows with --data")
 
 
 class Original(ABC):
-    """A user's model in its own framework."""
+    """A user's model in its own framework. No method leaves it changed, and inputs come as `as_given` makes them."""
+
+    conventions: ClassVar[tuple[str, ...]] = ()  # as an adapter declares them
+    trains = True  # whether it has a training mode and gradients
+    ours = False  # whether dropbench made the object from a user's code, so that nobody else holds it
 
     @abstractmethod
-    def describe(self) -> Portable: ...
+    def describe(self, shapes: Sequence[Shape] | None) -> Portable:
+        """Read it for rows of these shapes, one for each input. The other methods are about the latest reading.
+
+        Without shapes, take those that it states or that its weights settle, or raise ShapeNeeded. Raise UsageError
+        for shapes that it cannot take. An unknown layer raises nothing.
+        """
 
     @abstractmethod
-    def outputs(self, x: Array, training: bool = False) -> Array:
-        """What it gives when called in the usual way. This must leave the model as it was."""
+    def outputs(self, inputs: list[Array]) -> list[Array]:
+        """What it gives at inference when it is called in the usual way, with no recorder."""
 
     @abstractmethod
-    def input_gradient(self, x: Array, weights: Array) -> Array:
-        """The gradient of sum(outputs * weights) at inference."""
+    def trace(self, inputs: list[Array], deltas: list[Array] | None) -> Traced:
+        """A recorded call: at inference, or with `deltas` in training, with fresh masks each time.
+
+        The gradients are those of sum(result * delta) over the outputs; each delta has its output's shape in the graph.
+        If the call runs other layers than those that were read, every layer's output is None.
+        """
 
 
-def refuse(name: str, what: str) -> NoReturn:
-    raise UsageError(f"layer {name!r} is not supported: {what}. Supported are {SUPPORTED}")
-
-
-def refuse_shape(name: str, shape: tuple[int, ...]) -> NoReturn:
-    raise UsageError(f"layer {name!r} cannot have weights of shape {shape}; are they this model's?")
+def check_size(weights: int = 0, layers: int = 0, values: int = 0) -> None:
+    """Readers call this as soon as they know a count, before they load or run anything."""
+    limits = (weights, MOST_WEIGHTS, "weights"), (layers, MOST_LAYERS, "layers"), (values, MOST_VALUES, "values a row")
+    for count, most, what in limits:
+        if count > most:
+            raise UsageError(f"the model has {count:,} {what}, and the limit is {most:,}; take a part of it at a time")
 
 
 def setting(number: float | str) -> float:
     """A layer's setting without the noise of having been stored in float32."""
     return float(f"{float(number):.7g}")
-
-
-class Chain:
-    """Collects layers as a reader meets them."""
-
-    def __init__(self) -> None:
-        self.layers: list[Layer] = []
-        self.names: list[str] = []
-        self.weights: Weights = {}
-        self.flatten = False
-        self.final: Final | None = None
-        self.stuck_on: list[str] = []
-        self.stuck_off: list[str] = []
-        self.notes: list[str] = []
-
-    @property
-    def has_dense(self) -> bool:
-        return any(isinstance(layer, Dense) for layer in self.layers)
-
-    def add(self, name: str, layer: Layer, **weights: Array | None) -> None:
-        if self.final:
-            refuse(name, "it follows a softmax")
-        for role, array in weights.items():
-            if array is not None:
-                if array.dtype != np.float32:
-                    refuse(name, f"its weights are {array.dtype}, not float32")
-                if not np.isfinite(array).all():
-                    raise UsageError(f"layer {name!r} has NaN or infinite weights; use an earlier checkpoint")
-                self.weights[f"{len(self.layers)}.{role}"] = np.array(array, order="C")
-        self.layers.append(layer)
-        self.names.append(name)
-
-    def end_with(self, name: str, final: Final) -> None:
-        if self.final:
-            refuse(name, "it follows a softmax")
-        self.final = final
-
-    def portable(self, input_shape: tuple[int, ...] | None = None) -> Portable:
-        first = next((index for index, layer in enumerate(self.layers) if isinstance(layer, Dense)), None)
-        if first is None:
-            raise UsageError("the model has no dense layer")
-        model = Model(inputs=len(self.weights[f"{first}.weight"]), layers=tuple(self.layers), task="regression")
-        for name, shape in model.shapes.items():
-            if self.weights[name].shape != shape:
-                refuse_shape(self.names[index_and_role(name)[0]], self.weights[name].shape)
-        lists = {name: tuple(getattr(self, name)) for name in ("names", "stuck_on", "stuck_off", "notes")}
-        shape = input_shape or (model.inputs,)
-        return Portable(
-            model=model, weights=self.weights, input_shape=shape, flatten=self.flatten, final=self.final, **lists
-        )

@@ -1,123 +1,164 @@
-"""Hold two models, each run in its own framework, to each other within float32 rounding."""
+"""The checks of a pair: that both graphs are the same, and that both real models give the same outputs."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from dropbench.judge.findings import Check, Comparison, count_different, judged, skipped
-from dropbench.network import Array, Dropout
-from dropbench.network.losses import log_softmax
-from dropbench.network.reference import Reference
-from dropbench.network.rounding import Rounded
-from dropbench.porting.differences import Side, check_structure
-from dropbench.porting.portable import Portable
+from dropbench.judge.findings import Cause, Check, judged, skipped
+from dropbench.network import Array
+from dropbench.porting.agreement import WITHOUT_FORMULA, agreement
+from dropbench.porting.differences import Difference, Pairing
+from dropbench.porting.in_training import folding, training_differences
+from dropbench.porting.jobs import Hold, Profile, RunModel
+from dropbench.porting.portable import Remark
+from dropbench.porting.rows import fitted_to, generated, rows_within
+from dropbench.porting.sources import KEPT, Source
+from dropbench.porting.workers import Workers
 
-GENERATED_ROWS = 512
-ROWS_AT_ONCE = 2048
-
-
-class Expected(NamedTuple):
-    outputs: Rounded
-    gradients: Rounded
-    smooth: Array  # rows in which no ReLU is within rounding of its kink, so that the gradient has one value
+MOST_NAMED = 6
+UNEXPLAINED = Cause("the layers look alike, and yet the results differ", "", "unknown")
 
 
-def generated_inputs(network: Portable) -> tuple[Array, Array]:
-    """Rows of four kinds (normal, pixel-like, sparse and large), and weights for the outputs' gradient."""
-    random, shape = np.random.default_rng(0), (GENERATED_ROWS // 4, network.model.inputs)
-    kinds = [random.normal(size=shape), random.random(shape), random.normal(size=shape) * (random.random(shape) < 0.3)]
-    x = np.concatenate([*kinds, 10 * random.normal(size=shape)])
-    return x.astype(np.float32), random.normal(size=(len(x), network.model.widths[-1])).astype(np.float32)
+class Proof(NamedTuple):
+    checks: list[list[Check]]  # of each model, with those of the pair under the second
+    notes: list[str]
 
 
-def _expected(network: Portable, x: Array, delta: Array | None = None) -> Expected:
-    reference, weights = Reference(network.model), {name: Rounded(array) for name, array in network.weights.items()}
-    value, backwards, smooth = Rounded(x), [], np.ones(len(x), bool)
-    for index, layer in enumerate(network.model.layers):
-        if layer.kind in ("relu", "leaky_relu"):
-            smooth &= ~(np.abs(value.value) < value.error).any(-1)
-        value, backward = reference.layer(index, value, weights, training=False)
-        backwards.append(backward)
-    gradient = Rounded(0 * value.value if delta is None else delta)
-    if network.final:
-        logarithms = log_softmax(value)
-        probabilities = np.exp(logarithms)
-        value = logarithms
-        if network.final == "softmax":
-            value, gradient = probabilities, gradient * probabilities
-        gradient = gradient - probabilities * gradient.sum(-1, keepdims=True)
-    for backward in reversed(backwards if delta is not None else ()):
-        gradient = backward(gradient)[0]()
-    return Expected(value, gradient, smooth)
-
-
-def _audit(side: Side, ran: dict[str, Array]) -> list[Check]:
-    """Dropout must be off at inference and on in training, both by the reader's account and by what the model does."""
-    network, random = side.network, count_different(*ran["twice"])
-    rates = [layer.rate for layer in network.model.layers if isinstance(layer, Dropout)]
-    has_dropout = network.stuck_on or network.stuck_off or any(rates)
-    cause = f"{side.label}'s outputs are random or NaN", ""
-    if has_dropout and np.isfinite(ran["twice"]).all():
-        fix = "make it follow the mode: training=self.training, no training=True, no mode='always'"
-        cause = f"{side.label}'s dropout stays on at inference", fix
-    repeat = judged("inference_repeat", random, 0, *cause)
-    if not has_dropout:
-        return [repeat]
-    off = judged("inference_dropout", len(network.stuck_on) or random, 0, *cause, where=", ".join(network.stuck_on))
-    constant = 1 not in rates and not ran["training_varies"]
-    if constant and not network.stuck_off and not np.ptp(ran["outputs"], axis=0).any():
-        return [repeat, off, skipped("training_dropout", "the outputs are the same for every input")]
-    cause = f"{side.label}'s dropout never comes on in training", "pass the training mode on to it"
-    on = judged("training_dropout", len(network.stuck_off) or constant, 0, *cause, where=", ".join(network.stuck_off))
-    return [repeat, off, on]
-
-
-def _as_read(side: Side, x: Array, outputs: Array) -> tuple[Check, Array]:
-    """Whether a model computes what its layers say, and how far rounding may take each of its outputs."""
-    parts = [_expected(side.network, x[at : at + ROWS_AT_ONCE]).outputs for at in range(0, len(x), ROWS_AT_ONCE)]
-    expected, limit = np.concatenate([part.value for part in parts]), np.concatenate([part.error for part in parts])
-    misread = f"{side.label} computes something other than the layers that were read from it", ""
-    return _agreement("same_outputs", expected, outputs, limit, misread), limit
-
-
-def _agreement(check: str, one: Array, other: Array, limit: Array, cause: tuple[str, str]) -> Check:
-    found = Comparison.of(check, "", other, Rounded(one, limit))
-    relative = np.linalg.norm(one - other) / (np.linalg.norm(one) or 1) if np.isfinite(found.ratio) else None
-    return judged(check, found.error, found.limit, *cause, relative=None if relative is None else float(relative))
+def hold(workers: Workers, source: Source, own_rows: Array) -> list[Check]:
+    return [] if source.framework == KEPT else workers.run(source, Hold(label=source.label, own_rows=own_rows[:32])).checks
 
 
 def prove(
-    sides: list[Side], ran: list[dict[str, Array]], x: Array, delta: Array
-) -> tuple[list[list[Check]], list[str]]:
-    """The checks of each model, with those of the pair under the second, and notes on what was compared."""
-    checks = [_audit(side, own) for side, own in zip(sides, ran, strict=True)]
-    structure = check_structure(*sides)
-    checks[1][:0] = structure
-    if any(check.status == "fail" and check.check.startswith("inference") for own in checks for check in own):
-        why = "a model's outputs are random, so they cannot be compared"
-        checks[1] += [skipped(name, why) for name in ("same_predictions", "same_gradients")]
-        return checks, []
-    outputs, limit = [own["outputs"] for own in ran], np.zeros(())
-    for side, own, found in zip(sides, outputs, checks, strict=True):
-        check, own_limit = _as_read(side, x, own)
-        found.append(check)
-        limit = limit + own_limit
-    cause = structure[0].cause or "the layers look alike, and yet the results differ", structure[0].fix
-    checks[1].append(_agreement("same_predictions", outputs[0], outputs[1], limit, cause))
-    one, other = (_expected(side.network, x[: len(delta)], delta) for side in sides)
-    if (smooth := one.smooth & other.smooth).any():
-        gradients, limit = [own["gradients"][smooth] for own in ran], one.gradients.error + other.gradients.error
-        checks[1].append(_agreement("same_gradients", gradients[0], gradients[1], limit[smooth], cause))
+    workers: Workers, sources: list[Source], pairing: Pairing, held: list[list[Check]], own_rows: Array, is_port: bool
+) -> Proof:
+    layers, notes = _same_layers(pairing), list(_layout_notes(pairing))
+    checks = [layers]
+    if pairing.a.trains and pairing.b.trains:
+        checks.append(_same_training(pairing, is_port))
+    elif any(pairing.folded):
+        notes.append(f"{folding(pairing)}.")
+    if pairing.columns is None or pairing.scores is None:
+        checks.append(skipped("same_predictions", "the models differ in the number of inputs or outputs"))
+    elif any(each.status == "fail" and each.check.startswith("inference") for own in held for each in own):
+        checks.append(skipped("same_predictions", "a model's outputs are random, so they cannot be compared"))
     else:
-        checks[1].append(skipped("same_gradients", "every row has a ReLU within rounding of its kink"))
-    return checks, _notes(outputs, len(delta), smooth.sum())
+        x = _shared_rows(pairing, own_rows)
+        ours, theirs = workers.both(
+            sources[1],
+            lambda: workers.run(sources[0], RunModel(x=x)).scores,
+            lambda: workers.run(sources[1], RunModel(x=x[:, pairing.columns])).scores,
+        )
+        theirs = theirs[:, np.argsort(pairing.scores)]
+        cause = layers.whole_cause if layers.status == "fail" else UNEXPLAINED
+        with np.errstate(all="ignore"):
+            predictions = agreement("same_predictions", pairing.a.network, x, ours, theirs, cause)
+        if predictions.status == "fail" and cause is UNEXPLAINED:
+            failures = [each.whole_cause for own in held for each in own if each.status == "fail"]
+            predictions = predictions.because(next(iter(failures), None) or _by_values(workers, sources, pairing, x[:2]))
+        checks.append(predictions)
+        notes[:0] = _row_notes(pairing, ours, theirs, len(own_rows))
+    return Proof([held[0], checks + held[1]], notes)
 
 
-def _notes(outputs: list[Array], generated: int, smooth: int) -> list[str]:
-    notes = [f"Outputs were compared on {generated} generated rows, and gradients on {smooth} clear of every kink."]
-    one, other = (each[generated:] for each in outputs)
-    if len(one):
-        notes.append(f"Outputs were also compared on your {len(one):,} rows.")
-        if one.shape[1] > 1:
-            notes[-1] += f" The predicted class is the same on {np.count_nonzero(one.argmax(1) == other.argmax(1)):,}."
+def _shared_rows(pairing: Pairing, own_rows: Array) -> Array:
+    """Generated rows that both models can take, and then the user's."""
+    a, b, random = pairing.a.network, pairing.b.network, np.random.default_rng(1)
+    x = generated(a, rows_within(2e7, a, 4, 512), random)
+    is_whole = (x % 1 == 0).all(0)[pairing.columns]
+    theirs = fitted_to(b, x[:, pairing.columns], random)
+    x[:, pairing.columns] = np.where(is_whole, np.minimum(x[:, pairing.columns], theirs.max(0)), theirs)
+    return np.concatenate([x, own_rows])
+
+
+def _all_named(check: str, differences: list[Difference]) -> Check:
+    named = differences[:MOST_NAMED]
+    cause = "; also, ".join(each.cause for each in named)
+    cause += f"; and {len(differences) - MOST_NAMED} more differences" if differences[MOST_NAMED:] else ""
+    fix = "; ".join(dict.fromkeys(each.fix for each in named if each.fix))
+    ids = " ".join(dict.fromkeys(each.id for each in differences))
+    return judged(check, len(differences), 0, cause, fix, ids, where=named[0].where if named else "")
+
+
+def _unproven(check: str, obstacles: list[tuple[str, Remark]]) -> Check:
+    named = "; ".join(f"in {label}, {remark}" for label, remark in obstacles[:MOST_NAMED])
+    more = f"; and {len(obstacles) - MOST_NAMED} more" if obstacles[MOST_NAMED:] else ""
+    cause = f"all else is the same, but this cannot be compared: {named}{more}"
+    return skipped(check, cause, "unknown_layer", where=obstacles[0][1].layer)
+
+
+def _obstacles(pairing: Pairing, in_training: bool) -> list[tuple[str, Remark]]:
+    sides = (pairing.a, pairing.b)
+    return [(side.label, each) for side in sides for each in side.network.obstacles if each.in_training == in_training]
+
+
+def _same_layers(pairing: Pairing) -> Check:
+    if (obstacles := _obstacles(pairing, in_training=False)) and not pairing.differences:
+        return _unproven("same_layers", obstacles)
+    return _all_named("same_layers", pairing.differences)
+
+
+def _same_training(pairing: Pairing, is_port: bool) -> Check:
+    a, b, differences = pairing.a, pairing.b, training_differences(pairing)
+    obstacles = _obstacles(pairing, in_training=True)
+    only_in_one = obstacles if len({label for label, _ in obstacles}) == 1 else []
+    if a.framework == b.framework and not is_port:  # another framework keeps these in its training script
+        for has, lacks in ((a, b), (b, a)):
+            others = [remark.what for remark in lacks.network.extras]
+            for remark in has.network.extras:
+                if remark.what in others:
+                    others.remove(remark.what)
+                else:
+                    only_in_one = [*only_in_one, (has.label, remark)]
+    differences += [Difference("only_in_one", each.layer, f"only in {label}, {each}") for label, each in only_in_one]
+    if obstacles and not differences:
+        return _unproven("training_settings", obstacles)
+    return _all_named("training_settings", differences)
+
+
+def _by_values(workers: Workers, sources: list[Source], pairing: Pairing, x: Array) -> Cause:
+    """Where the graphs cannot tell, the first pair of layers whose values differ does."""
+    if KEPT in (source.framework for source in sources):
+        return UNEXPLAINED
+    rows = (x, x[:, pairing.columns])
+    ours, theirs = (workers.run(each, Profile(x=own)).quantiles for each, own in zip(sources, rows, strict=True))
+    since = ""
+    for stretch in pairing.stretches:
+        unknown = [node.name for node in (*stretch.theirs, *stretch.ours) if node.kind == "unknown"]
+        since = since or next(iter(unknown), "")
+        if stretch.paired:
+            one, other = ours.get(stretch.ours[0].link.place), theirs.get(stretch.theirs[0].link.place)
+            if one is None or other is None or stretch.ours[0].size != stretch.theirs[0].size:
+                continue
+            if np.abs(one - other).max() > WITHOUT_FORMULA * np.abs(one).max() / 10:
+                name = since or stretch.theirs[0].name
+                return Cause(f"the values first differ at layer {name!r}", "compare its settings and weights", "by_values")
+            since = ""
+    return UNEXPLAINED
+
+
+def _layout_notes(pairing: Pairing) -> Iterator[str]:
+    a, b = pairing.a, pairing.b
+    if pairing.columns is not None:
+        ours, theirs = (" and ".join(str(slot.shape) for slot in side.network.inputs) for side in (a, b))
+        given = f"{a.label} was given rows of shape {ours}, and {b.label} the same rows"
+        if pairing.inputs_moved:
+            order = f"channels {pairing.inputs_moved}"
+            yield f"Layout: {given} with their {order}, of shape {theirs}. The verdict holds for that layout alone."
+        elif ours != theirs:
+            yield f"Layout: {given} reshaped to {theirs}, with no axes moved."
+        elif any(len(slot.shape) > 1 for side in (a, b) for slot in side.network.inputs if not side.network.states_shapes):
+            yield f"Layout: both were given rows of shape {ours}. The verdict holds for that layout alone."
+    if pairing.outputs_moved:
+        yield f"Layout: the outputs of {b.label} have their channels {pairing.outputs_moved}, and were moved to be compared."
+
+
+def _row_notes(pairing: Pairing, ours: Array, theirs: Array, own: int) -> list[str]:
+    notes = [f"Outputs were compared on {len(ours) - own} generated rows."]
+    if own:
+        notes.append(f"Outputs were also compared on your {own:,} rows.")
+        outputs = pairing.a.network.outputs
+        if len(outputs) == 1 and len(outputs[0].shape) == 1 and ours.shape[1] > 1:
+            same = np.count_nonzero(ours[-own:].argmax(1) == theirs[-own:].argmax(1))
+            notes[-1] += f" The predicted class is the same on {same:,}."
     return notes

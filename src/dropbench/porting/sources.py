@@ -1,35 +1,61 @@
-"""How users name a model, its weights and their own inputs."""
+"""How users name a model and its weights."""
 
+import ast
 import re
+import zipfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+from uuid import uuid4
 
-import numpy as np
+from pydantic import Field
 
-from dropbench.datasets.tables import read_inputs
 from dropbench.errors import UsageError
-from dropbench.network import Array
+from dropbench.execution import store
+from dropbench.frozen import Frozen
 
-FORMS = "give *-symbol.json (MXNet), a .keras or .h5 file (Keras), or file.py:name (PyTorch)"
-IMPORT = re.compile(r"^\s*(?:import|from) (torch|keras|tensorflow|mxnet)", re.MULTILINE)
+FORMS = "give *-symbol.json (MXNet), a .keras or .h5 file (Keras), an .onnx file, or file.py:name (your own code)"
+PACKAGES = {"torch": "torch", "keras": "keras", "tensorflow": "keras", "mxnet": "mxnet", "sklearn": "sklearn"}
+BUILT_ON = {"torchvision": "torch", "timm": "torch", "transformers": "torch", "gluoncv": "mxnet"}
+KEPT = "numpy"  # what stands for the framework of the model that a sweep kept
+HDF5 = b"\x89HDF"
 WEIGHTS_ALONE = {
     (".pt", ".pth", ".safetensors", ".ckpt", ".bin"): "give the class as file.py:name, and this file with --weights",
-    (".params",): "give the *-symbol.json that was saved with it; from Gluon, write both with export()",
+    (".params",): "give the *-symbol.json that was saved with it, or file.py:name with this file as --weights",
     (".weights.h5",): "give what model.save('model.keras') writes, or file.py:name with this file as --weights",
 }
 
 
-class Source(NamedTuple):
+class Source(Frozen):
     """A model as its owner named it."""
 
     label: str
     framework: str
-    model: Any  # a path, 'file.py:name', or a live model
+    path: str | None = None
+    name: str | None = None  # within a Python file
+    arguments: str | None = None  # of a call to that name, as they were typed
+    live: Any = None
     weights: str | None = None
+    key: str = Field(default_factory=lambda: uuid4().hex)
+
+    @property
+    def files(self) -> list[str]:
+        return [path for path in (self.path, self.weights) if path]
 
 
 def as_typed(model: Any) -> str:
     return str(model) if isinstance(model, str | Path) else f"<{type(model).__name__} in memory>"
+
+
+def literal_arguments(text: str) -> tuple[list[Any], dict[str, Any]]:
+    """What stands between a call's brackets. Nothing in it is run."""
+    try:
+        call: Any = ast.parse(f"model({text})", mode="eval").body
+        if isinstance(call.func, ast.Name) and all(each.arg for each in call.keywords):
+            return list(map(ast.literal_eval, call.args)), {k.arg: ast.literal_eval(k.value) for k in call.keywords}
+    except (SyntaxError, ValueError, AttributeError, TypeError):
+        pass
+    raise UsageError(f"the arguments ({text}) must be literals, as in Net(64, kind='wide'); or name a function instead")
 
 
 def parse_source(model: Any, weights: str | Path | None = None) -> Source:
@@ -39,52 +65,101 @@ def parse_source(model: Any, weights: str | Path | None = None) -> Source:
     if not isinstance(model, str | Path):
         kind = model if isinstance(model, type) else type(model)
         packages = [base.__module__.partition(".")[0] for base in kind.__mro__]
-        if not (found := [name for name in ("keras", "mxnet", "torch") if name in packages]):
-            raise UsageError(f"a {kind.__name__} is not a PyTorch, Keras 3 or MXNet model")
-        return Source(kind.__name__, found[0], model, weights)
-    named = re.fullmatch(r"(.+\.py):(\w+)", str(model))
-    path, name = (Path(named[1]), named[2]) if named else (Path(model), "load")
+        if not (found := [name for name in ("keras", "mxnet", "torch", "sklearn") if name in packages]):
+            raise UsageError(f"a {kind.__name__} is not a PyTorch, Keras 3, MXNet or scikit-learn model")
+        return Source(label=kind.__name__, framework=found[0], live=model, weights=weights)
+    named = re.fullmatch(r"(.+?\.py):(\w+)\s*(?:\((.*)\))?", str(model), re.DOTALL)
+    path, name, arguments = (Path(named[1]), named[2], named[3]) if named else (Path(model), "load", None)
+    label = f"{path.name}:{name}" if named else path.resolve().name
     if path.is_dir():
-        path = next(iter([*path.glob("model.py"), *path.glob("*symbol.json")]), path)
+        inside = [*path.glob("model.py"), *path.glob("*symbol.json")]
+        if not inside and (path / store.MANIFEST).is_file():
+            return Source(label=label, framework=KEPT, path=str(path.resolve()), weights=weights)
+        if len(inside) > 1 and inside[0].suffix != ".py":
+            raise UsageError(f"{model} holds several models; name one, such as {inside[0]}")
+        path = next(iter(inside), path)
     if not path.is_file():
         raise UsageError(f"there is no model at {model}; {FORMS}")
-    label, lowered = Path(model).name or str(model), path.name.lower()
-    if lowered.endswith(".py"):
-        imported = IMPORT.findall(path.read_text(errors="replace"))
-        framework = "torch" if "torch" in imported or not imported else imported[0].replace("tensorflow", "keras")
-        return Source(label, framework, f"{path.resolve()}:{name}", weights)
-    for ending, advice in WEIGHTS_ALONE.items():
-        if lowered.endswith(ending):
+    if path.suffix.lower() != ".py":
+        return Source(label=label, framework=_of_file(path), path=str(path.resolve()), weights=weights)
+    literal_arguments(arguments or "")
+    framework = _of_code(path, name, weights)
+    return Source(
+        label=label, framework=framework, path=str(path.resolve()), name=name, arguments=arguments, weights=weights
+    )
+
+
+def _of_file(path: Path) -> str:
+    name = path.name.lower()
+    if is_torchscript(path):
+        return "torch"
+    for endings, advice in WEIGHTS_ALONE.items():
+        if name.endswith(endings):
             raise UsageError(f"{path} holds weights, but not the architecture; {advice}")
-    if not lowered.endswith((".json", ".keras", ".h5", ".hdf5")):
-        raise UsageError(f"{path} is not a kind of model that can be read; {FORMS}")
-    return Source(label, "mxnet" if lowered.endswith(".json") else "keras", str(path.resolve()), weights)
+    with path.open("rb") as file:
+        beginning = file.read(4096)
+    if name.endswith(".json"):
+        return "keras" if b'"class_name"' in beginning else "mxnet"
+    if name.endswith((".keras", ".h5", ".hdf5")) or beginning.startswith(HDF5):
+        return "keras"
+    if name.endswith(".onnx"):
+        return "onnx"
+    raise UsageError(f"{path} is not a kind of model that can be read; {FORMS}")
+
+
+def is_torchscript(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return any(name.endswith("/constants.pkl") for name in archive.namelist())
+    except zipfile.BadZipFile:
+        return False
+
+
+def _of_weights(file: str) -> str:
+    return "mxnet" if file.endswith(".params") else "keras" if file.endswith((".h5", ".hdf5", ".keras")) else "torch"
+
+
+def _of_code(path: Path, name: str, weights: str | None) -> str:
+    """The framework that the file imports. Of several, the one that `name` uses, or else that of its weights."""
+    try:
+        tree = ast.parse(path.read_bytes())
+    except (SyntaxError, ValueError) as error:
+        raise UsageError(f"{path} is not valid Python: {error}") from None
+    imported = dict(_imports(tree, path.parent, {path}))
+    definitions = [node for node in tree.body if name in _defined(node)]
+    used = [imported[node.id] for each in definitions for node in ast.walk(each) if getattr(node, "id", "") in imported]
+    own = [framework for each in definitions for _, framework in _imports(each, path.parent, {path})]
+    found = [*own, *used, *imported.values()]
+    if weights and (_of_weights(weights) in found or not found):
+        return _of_weights(weights)
+    return next(iter(sorted(found, key=lambda framework: framework == "sklearn")), "torch")
+
+
+def _defined(node: ast.stmt) -> list[str]:
+    return [getattr(node, "name", ""), *(getattr(target, "id", "") for target in getattr(node, "targets", ()))]
+
+
+def _imports(tree: ast.AST, folder: Path, seen: set[Path]) -> Iterator[tuple[str, str]]:
+    """Each name that is bound to a framework, also through the modules beside the file."""
+    for node in ast.walk(tree):
+        for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+            module = getattr(node, "module", None) or alias.name
+            bound, beside = alias.asname or alias.name.partition(".")[0], folder / f"{module.replace('.', '/')}.py"
+            if framework := (PACKAGES | BUILT_ON).get(module.partition(".")[0]):
+                yield bound, framework
+            elif beside.is_file() and beside not in seen:
+                try:
+                    inner = ast.parse(beside.read_bytes())
+                except (SyntaxError, ValueError):
+                    continue  # running the file will say so
+                yield from ((bound, framework) for _, framework in _imports(inner, folder, seen | {beside}))
 
 
 def assign_weights(files: list[Any], models: list[Any]) -> list[Any]:
     if len(files) in (0, 2):
         return files or [None, None]
-    framework = "mxnet" if str(files[0]).endswith(".params") else "keras" if str(files[0]).endswith(".h5") else "torch"
-    # A folder that `port` wrote loads its own weights.
-    takers = [
-        parse_source(model).framework == framework
-        and not (Path(as_typed(model)).is_dir() or as_typed(model).endswith(":load"))
-        for model in models
-    ]
-    if len(files) > 2 or sum(takers) != 1:
+    sources = [parse_source(model, files[0]) for model in models]
+    takers = [source.framework == _of_weights(str(files[0])) and source.name != "load" for source in sources]
+    if len(files) > 2 or sum(takers) != 1:  # a folder that `port` wrote loads its own weights
         raise UsageError('--weights: give it twice, for each model in order ("" for a model that needs none)')
     return [files[0] if takes else None for takes in takers]
-
-
-def read_rows(data: Any, width: int) -> Array:
-    if isinstance(data, str | Path):
-        data = read_inputs(Path(data), width)
-    try:
-        rows = np.asarray(np.empty((0, width)) if data is None else data, np.float32)
-        rows = rows.reshape(len(rows), width)
-    except (TypeError, ValueError):
-        raise UsageError(f"--data needs {width} numbers in each row, which the model takes") from None
-    if not (finite := np.isfinite(rows).all(1)).all():
-        row = finite.argmin() + 1
-        raise UsageError(f"--data: row {row} has a missing or infinite value; give the inputs as the model gets them")
-    return rows
