@@ -113,21 +113,25 @@ class Calls(TorchFunctionMode):
             name = self.stored.get(id(tensor), ("",))[0]
             return self._noted(Value(tensor, origins=frozenset(filter(None, [name]))))
         if value.inputs and value.is_changed and value.copy is not None and not torch.equal(value.copy, tensor):
-            return self._after(Call("change in place, through another view", (value,), {}, self.running[-1]), [tensor])[0]
+            return self._after(Call("change in place, through another view", (value,), {}, self.running[-1]), [tensor])[
+                0
+            ]
         return value
 
     def __torch_function__(self, function: Any, types: Any, arguments: tuple = (), options: dict | None = None) -> Any:
         name, options = _name(function), options or {}
         if name in QUERIES or name.startswith("is_"):
             return function(*arguments, **options)
-        given = tree_map_only(Tensor, self.value_of, (arguments, options))
-        self.failed = call = Call(name, *given, self.running[-1], torch.is_grad_enabled())
+        values, named_values = tree_map_only(Tensor, self.value_of, (arguments, options))
+        self.failed = call = Call(name, values, named_values, self.running[-1], torch.is_grad_enabled())
         result = function(*arguments, **options)
         self.failed = None
         in_place = function.__name__.endswith("_") or options.get("inplace") or arguments[3:] == (True,)
         if "dropout" in name and arguments and result is arguments[0] and not in_place:
             result = result.view_as(result)  # dropout that is off returns its input, which other layers may use too
-        tensors = [each for each in tree_leaves(arguments[0] if name == "setitem" else result) if isinstance(each, Tensor)]
+        tensors = [
+            each for each in tree_leaves(arguments[0] if name == "setitem" else result) if isinstance(each, Tensor)
+        ]
         if tensors:
             self._after(call, tensors)
         elif result is not None and any(operand.inputs for operand in call.operands):

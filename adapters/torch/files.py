@@ -20,7 +20,9 @@ def _state(path: Path) -> dict[str, Tensor]:
             state = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:
         if "Unsupported global" in str(error):
-            raise UsageError(f"{path.name} holds pickled objects, which are never loaded; save a state_dict()") from None
+            raise UsageError(
+                f"{path.name} holds pickled objects, which are never loaded; save a state_dict()"
+            ) from None
         raise UsageError(f"{path.name} is truncated, or is not a PyTorch state dict or safetensors file") from None
     if not isinstance(state, dict):
         raise UsageError(f"{path.name} is not a state dict; save model.state_dict()")

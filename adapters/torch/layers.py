@@ -42,3 +42,19 @@ class ShapedPReLU(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.where(x > 0, x, self.weight * x)
+
+
+class Permute(nn.Module):
+    def __init__(self, *order: int) -> None:
+        super().__init__()
+        self.order = order
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.permute(self.order).contiguous()
+
+
+class UnitDropout(nn.Dropout1d):
+    """Drops each unit for the whole batch."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.mT).mT

@@ -66,7 +66,7 @@ def _hard_sigmoid(call: Call) -> Call | None:
     scaled, offset = _with_number(call.arguments[0], "add")
     x, slope = _with_number(scaled, "mul")
     is_one = (*call.arguments[1:], *call.options.values()) == (0, 1) and offset == 0.5 and slope and slope > 0
-    return call.instead("hardsigmoid", x, slope) if is_one else None
+    return call.instead("hardsigmoid", x, slope=slope) if is_one else None
 
 
 def _prelu(call: Call) -> Call | None:
@@ -123,7 +123,9 @@ def _padded_average(call: Call) -> Call | None:
     same, counted = (x, []) if like.arguments[0] is x else _padding(like.arguments[0])
     if same is not x or [a + b for a, b in zip(counted or [0] * len(beyond), beyond, strict=False)] != amounts:
         return None
-    found = call.instead(sums.name, x, *sums.arguments[1:], **sums.options, around=counted or amounts, counts=bool(counted))
+    found = call.instead(
+        sums.name, x, *sums.arguments[1:], **sums.options, around=counted or amounts, counts=bool(counted)
+    )
     found.module = sums.module
     return found
 

@@ -71,7 +71,9 @@ class TorchModel(Original):
         obstacles, notes = list(inference.obstacles), []
         try:
             if (layer := _departure(inference.model, self._read(1, training=False).model)) is not None:
-                obstacles += [] if obstacles else [Remark(layer=layer, what="a batch of one row takes another way here")]
+                obstacles += (
+                    [] if obstacles else [Remark(layer=layer, what="a batch of one row takes another way here")]
+                )
             training = self._read(ROWS, training=True) if self.trains else inference
         except UsageError:
             raise
@@ -81,13 +83,17 @@ class TorchModel(Original):
             network = training
             obstacles += training.obstacles
         else:
-            obstacles.append(Remark(layer=layer, what="training takes another way than inference here", in_training=True))
+            obstacles.append(
+                Remark(layer=layer, what="training takes another way than inference here", in_training=True)
+            )
         if self.changes_itself:
             obstacles.append(Remark(layer="", what="a call changes its own parameters", in_training=True))
         if shapes is None:
             taken = " and ".join(str(slot.shape) for slot in network.inputs)
             notes.append(f"its weights suggest rows of shape {taken}; for another, give --input-shape")
-        self.network = network.replace(obstacles=tuple(dict.fromkeys(obstacles)), stuck_on=inference.stuck_on, notes=notes)
+        self.network = network.replace(
+            obstacles=tuple(dict.fromkeys(obstacles)), stuck_on=inference.stuck_on, notes=notes
+        )
         return self.network
 
     def outputs(self, inputs: list[Array]) -> list[Array]:
@@ -152,7 +158,9 @@ def _arrays(result: Any) -> list[Array]:
 def _gradients(recording: Recording, deltas: list[Array]) -> dict[str, Array]:
     model, rows = recording.network.model, len(recording.x)
     results = zip(named_results(recording.result)[0].values(), deltas, strict=True)
-    pairs = [(each, torch.tensor(delta)) for each, delta in results if each.requires_grad and each.numel() == delta.size]
+    pairs = [
+        (each, torch.tensor(delta)) for each, delta in results if each.requires_grad and each.numel() == delta.size
+    ]
     weights = {name: recording.parameters[name] for name in model.trained}
     wanted = [*(each.live for each in weights.values()), *recording.tensors.values()]
     if not (pairs and wanted):
@@ -160,7 +168,9 @@ def _gradients(recording: Recording, deltas: list[Array]) -> dict[str, Array]:
     given = [delta.reshape(each.shape) for each, delta in pairs]
     found = torch.autograd.grad([each for each, _ in pairs], wanted, given, allow_unused=True)
     arrays = [None if each is None else each.to_dense().numpy(force=True) for each in found]
-    gradients = {name: weights[name].to_spec(each) for name, each in zip(weights, arrays, strict=False) if each is not None}
+    gradients = {
+        name: weights[name].to_spec(each) for name, each in zip(weights, arrays, strict=False) if each is not None
+    }
     for place, array in zip(recording.tensors, arrays[len(weights) :], strict=True):
         if array is not None and array.size == rows * np.prod(model.row_shapes[place]):
             gradients[output_of(place)] = array.reshape(rows, *model.row_shapes[place])

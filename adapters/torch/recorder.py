@@ -19,7 +19,7 @@ from dropbench.porting.portable import Form, Parameter, Recording, Slot
 
 from .calls import Call, Calls, Value
 from .met import Met, Unsupported, require, row_shape
-from .operations import TABLE
+from .operations import READERS
 from .patterns import as_one
 from .scripted import interpreted
 
@@ -27,7 +27,7 @@ from .scripted import interpreted
 def record(model: nn.Module, call: Callable[[], Any], inputs: Any) -> Recording:
     """`inputs` are the tensors that `call` gives to the model: one, a list or a dict.
 
-    Among the `tensors` that come back are edges of autograd's graph, which stay right when a tensor is changed in place.
+    The recording's `tensors` are edges of autograd's graph, which stay right when a tensor is changed in place.
     """
     given = inputs if isinstance(inputs, Mapping) else dict(enumerate(tree_leaves(inputs)))
     tensors = {key: each for key, each in given.items() if isinstance(each, Tensor)}
@@ -135,10 +135,10 @@ class Reading:
         call, value = met.call, met.result
         name = self._name(call, frozenset().union(*(each.origins for each in call.operands)))
         try:
-            require(call.name in TABLE.readers, "")
+            require(call.name in READERS, "")
             shapes = [row_shape(each, self.rows) for each in (*met.sources, value)]
             require(None not in shapes, "on values whose first axis is not the batch's")
-            reader = TABLE.readers[call.name]
+            reader = READERS[call.name]
             try:
                 bound = inspect.signature(reader).bind(met, *call.arguments, **call.options)
             except TypeError:
@@ -156,7 +156,10 @@ class Reading:
     def _checked(self, met: Met, found: Operation | list[Operation]) -> list[Operation]:
         """The layers, with a last reshape if the call also added or removed axes."""
         layers, shapes = [found] if isinstance(found, Operation) else found, list(map(met.shape_of, met.sources))
-        require(not met.result.tensor.is_floating_point() or met.result.tensor.dtype == torch.float32, "that is not in float32")
+        require(
+            not met.result.tensor.is_floating_point() or met.result.tensor.dtype == torch.float32,
+            "that is not in float32",
+        )
         is_truncated = any(each in self.truncated for each in met.sources)
         if is_truncated or (met.sources[0].tensor.is_floating_point() and not met.result.tensor.is_floating_point()):
             require(all(isinstance(each, Arrangement | Embedding) for each in layers), "on values cut to whole numbers")
@@ -217,10 +220,14 @@ class Reading:
             if all(np.array_equal(array, graph.weights[f"{owner}.{role}"]) for role, array in arrays.items()):
                 return graph.add(name, layer.replace(shares=graph.names[owner]), source)
         if earlier:
-            met.in_training.append(f"it shares weights with {graph.names[earlier[0][0]]!r} in a way that cannot be written")
+            met.in_training.append(
+                f"it shares weights with {graph.names[earlier[0][0]]!r} in a way that cannot be written"
+            )
         place = graph.add(name, layer, source, **arrays)
         self.owners = dict.fromkeys(origins_used, (place, use)) | self.owners
-        self.parameters |= named(place, {role: Parameter(v.tensor, to_spec) for role, (v, to_spec) in met.weights.items()})
+        self.parameters |= named(
+            place, {role: Parameter(v.tensor, to_spec) for role, (v, to_spec) in met.weights.items()}
+        )
         return place
 
     def _trains(self, value: Value) -> bool:

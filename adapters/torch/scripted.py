@@ -13,7 +13,7 @@ from torch import nn
 
 from dropbench.errors import UsageError, brief
 
-from .operations import TABLE
+from .operations import READERS
 
 # What PyTorch's operators cannot do on Python's own objects, and those whose arguments differ from the functions'.
 STEPS: dict[str, Callable[..., Any]] = {
@@ -39,7 +39,9 @@ STEPS: dict[str, Callable[..., Any]] = {
     "aten::size": lambda tensor, *dim: tensor.size(*dim) if dim else list(tensor.shape),
     "aten::batch_norm": lambda x, scale, shift, mean, var, *rest: F.batch_norm(x, mean, var, scale, shift, *rest[:3]),
     "aten::layer_norm": lambda *arguments: F.layer_norm(*arguments[:5]),
-    "aten::embedding": lambda table, x, padding, *rest: F.embedding(x, table, None if padding < 0 else padding, None, 2, *rest),
+    "aten::embedding": lambda table, x, padding, *rest: F.embedding(
+        x, table, None if padding < 0 else padding, None, 2, *rest
+    ),
 }
 CONTROL = ("Constant", "GetAttr", "SetAttr", "If", "Loop", "RaiseException")
 ON_NUMBERS = ("dim", "eq", "ne", "lt", "le", "gt", "ge", "floordiv", "remainder", "Float", "Bool", "floor", "contains")
@@ -65,16 +67,22 @@ def load(path: Path) -> torch.jit.ScriptModule:
     advice = "if you trust it, load it in a function of your own, and give that as file.py:name"
     try:
         with zipfile.ZipFile(path) as archive:
-            code = [archive.read(each) for each in archive.infolist() if "/data/" not in each.filename or "/code/" in each.filename]
+            code = [
+                archive.read(each)
+                for each in archive.infolist()
+                if "/data/" not in each.filename or "/code/" in each.filename
+            ]
         if any(b"__setstate__" in text or b"torch.classes" in text for text in code):
             raise UsageError(f"loading it would run code that it holds; {advice}")
         module = torch.jit.load(path, map_location="cpu")
         graph = module.inlined_graph
     except (RuntimeError, AttributeError, zipfile.BadZipFile) as error:
         raise UsageError(f"it is truncated, or is not a TorchScript model: {brief(error)}") from None
-    known = {*TABLE.readers, *CONTROL, *ON_NUMBERS}
+    known = {*READERS, *CONTROL, *ON_NUMBERS}
     kinds = {node.kind() for node in _nodes(graph)} - STEPS.keys()
-    unknown = sorted(kind for kind in kinds if kind.removeprefix("aten::").removeprefix("prim::").strip("_") not in known)
+    unknown = sorted(
+        kind for kind in kinds if kind.removeprefix("aten::").removeprefix("prim::").strip("_") not in known
+    )
     if module._c._get_forward_hooks() or module._c._get_forward_pre_hooks():
         unknown.append("hooks")
     if unknown:

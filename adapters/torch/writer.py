@@ -18,7 +18,7 @@ from .operations import ATTRIBUTES, TABLE
 
 CHANNELS_LAST = False
 RESERVED = {*dir(nn.Module()), "torch", "nn", "F", *vars(layers)}
-TEMPLATE = '''"""A trained network for PyTorch. `load()` gives it ready for inference; `.train()` lets it go on training."""
+TEMPLATE = '''"""A trained network for PyTorch. `load()` gives it ready for inference; call `.train()` to train it."""
 
 {imports}
 

@@ -1,4 +1,4 @@
-"""What changes if a ported model goes on training: the defaults that bear on this model and that its file cannot pin."""
+"""The defaults that change if a ported model goes on training, as far as its file cannot pin them."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -56,7 +56,9 @@ DEFAULTS = (
 
 def advice(model: Model, source: str, target: str, old: dict[str, str], new: dict[str, str]) -> list[str]:
     lines = [*_for_the_model(model, target), *_for_the_move(model, source, target, old, new)] if model.trained else []
-    return ["If you go on training, mind these, the weightiest first:", *(f"- {line}" for line in lines)] if lines else []
+    return (
+        ["If you go on training, mind these, the weightiest first:", *(f"- {line}" for line in lines)] if lines else []
+    )
 
 
 def _for_the_model(model: Model, target: str) -> Iterator[str]:

@@ -59,13 +59,20 @@ def agreement(check: str, network: Portable, x: Array, ours: Array, theirs: Arra
     at_once = rows_within(2e7, network, 1, 1024)
     for start in range(0, len(over), at_once):
         rows = over[start : start + at_once]
-        wider = _magnified(network, x[rows]) if has_formula else WITHOUT_FORMULA * max(sizes[rows].max(), np.median(sizes))
+        wider = (
+            _magnified(network, x[rows]) if has_formula else WITHOUT_FORMULA * max(sizes[rows].max(), np.median(sizes))
+        )
         limits[rows] = np.fmax(limits[rows], wider)
         if (errors[rows] > limits[rows]).any():
             limits[over[start + at_once :]] = np.inf  # they need not be measured
             break
-    worst, relative = np.argmax(np.nan_to_num(errors / limits, nan=0)), np.linalg.norm(ours - theirs) / (np.linalg.norm(ours) or 1)
-    found = judged(check, errors[worst], limits[worst], *cause, relative=float(relative) if np.isfinite(relative) else None)
+    worst, relative = (
+        np.argmax(np.nan_to_num(errors / limits, nan=0)),
+        np.linalg.norm(ours - theirs) / (np.linalg.norm(ours) or 1),
+    )
+    found = judged(
+        check, errors[worst], limits[worst], *cause, relative=float(relative) if np.isfinite(relative) else None
+    )
     if found.status == "pass" and not (limits < WIDEST * sizes).any():
         return skipped(check, "the network magnifies rounding so much that a fault could hide in it", "too_weak")
     return found

@@ -78,7 +78,7 @@ def plain_view(shape: Shape) -> Array:
 
 
 def _digest(array: Array) -> str:
-    return hashlib.sha256(np.ascontiguousarray(array, np.int32)).hexdigest()
+    return hashlib.sha256(np.ascontiguousarray(array, np.int32).data).hexdigest()
 
 
 def edge_of(value: Value, view: Array) -> Edge:

@@ -62,7 +62,9 @@ def port(
             proof = _proof(workers, [source, target], pairing, own_rows, is_port=True)
             notes += [*proof.notes, *_remarks(original, is_port=True)]
             old, new = workers.both(target, lambda: workers.defaults(source), lambda: workers.defaults(target))
-            return _finish(folder, manifest, proof.checks, notes + advice(network.model, source.framework, to, old, new))
+            return _finish(
+                folder, manifest, proof.checks, notes + advice(network.model, source.framework, to, old, new)
+            )
 
 
 def compare(
@@ -90,7 +92,9 @@ def compare(
         own_rows = rows.own_rows(given, arrays, pairing.a.network, pairing.b.network)
         proof = _proof(workers, sources, pairing, own_rows, is_port=False)
     notes = [*proof.notes, *_remarks(pairing.a, is_port=False), *_remarks(pairing.b, is_port=False)]
-    manifest = _manifest("compare", ["compare", as_typed(a), as_typed(b), *_flags(files, data, shapes)], versions, sources)
+    manifest = _manifest(
+        "compare", ["compare", as_typed(a), as_typed(b), *_flags(files, data, shapes)], versions, sources
+    )
     with store.claimed(out, "compare") as folder:
         store.begin(folder, manifest, overwrite, {}, _inputs(sources, data))
         return _finish(folder, manifest, proof.checks, notes)
@@ -113,7 +117,9 @@ def _flags(weights: list[Any], data: Any, shapes: list[Shape] | None) -> list[st
 
 def _proof(workers: Workers, sources: list[Source], pairing: Pairing, own_rows: Array, is_port: bool) -> Proof:
     others = own_rows[:0] if pairing.columns is None else own_rows[:, pairing.columns]
-    held = workers.both(sources[1], lambda: hold(workers, sources[0], own_rows), lambda: hold(workers, sources[1], others))
+    held = workers.both(
+        sources[1], lambda: hold(workers, sources[0], own_rows), lambda: hold(workers, sources[1], others)
+    )
     return prove(workers, sources, pairing, list(held), own_rows, is_port)
 
 
@@ -135,7 +141,11 @@ def _remarks(side: Side, is_port: bool) -> Iterator[str]:
         names = ", ".join(map(repr, network.stuck_off))
         yield f"The dropout at {names} is off in {side.label}'s training too, so the port has it at a rate of 0."
     if network.extras:
-        fate = "is not carried over; add it to your training script" if is_port else "is held only against its own framework"
+        fate = (
+            "is not carried over; add it to your training script"
+            if is_port
+            else "is held only against its own framework"
+        )
         yield f"In {side.label}, what follows acts in training alone, and {fate}:"
         yield from _by_kind(network.extras)
 

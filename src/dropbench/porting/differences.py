@@ -61,7 +61,9 @@ def paired(a: Side, b: Side) -> Pairing:
 
 def _unexplained(pairing: Pairing) -> bool:
     """Folding a batch norm that the other network simply lacks only makes the weights differ."""
-    return any(pairing.folded) and any(each.id in ("other_weights", "other_matrix", "retrained") for each in pairing.differences)
+    return any(pairing.folded) and any(
+        each.id in ("other_weights", "other_matrix", "retrained") for each in pairing.differences
+    )
 
 
 def _paired(pairing: Pairing, views: list[Array] | None, fold: bool) -> Pairing:
@@ -240,7 +242,11 @@ def _in_array(role: str, ours: Array, theirs: Array, one: Node, a: str, b: str) 
 
 def _known_mistakes(role: str, ours: Array, theirs: Array, one: Node, a: str, b: str) -> Iterator[tuple[str, str]]:
     if role in MATRICES and _close(ours, theirs.swapaxes(-1, -2)):
-        what = "the kernel's channels and filters are swapped" if ours.ndim > 2 else "the square weight matrix is transposed"
+        what = (
+            "the kernel's channels and filters are swapped"
+            if ours.ndim > 2
+            else "the square weight matrix is transposed"
+        )
         yield what, "Keras stores (inputs, units), and PyTorch and MXNet (units, inputs)"
     if role == "kernel" and _close(ours, np.flip(theirs, tuple(range(ours.ndim - 2)))):
         yield "the kernel is flipped, as Theano stored it", "reverse it along each axis of space"

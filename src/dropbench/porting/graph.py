@@ -47,7 +47,9 @@ class Graph:
         except ValueError as error:
             raise UsageError(f"layer {name!r}: {error}") from None
         if needed != (given := {role: array.shape for role, array in own.items()}):
-            raise UsageError(f"layer {name!r} needs weights of the shapes {needed}, not {given}; are they this model's?")
+            raise UsageError(
+                f"layer {name!r} needs weights of the shapes {needed}, not {given}; are they this model's?"
+            )
         if not all(np.isfinite(array).all() for array in own.values()):
             raise UsageError(f"layer {name!r} has NaN or infinite weights; use an earlier checkpoint")
         place = len(self.layers)

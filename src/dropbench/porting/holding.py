@@ -11,7 +11,6 @@ from dropbench.judge.masks import FEWEST
 from dropbench.judge.shadow import Step
 from dropbench.network import Array, Batch, BatchNorm, Model, Trace, output_of
 from dropbench.porting.agreement import agreement, reference_scores
-from dropbench.porting.passes import switched_off
 from dropbench.porting.portable import Original, Portable, Traced
 from dropbench.porting.rows import generated, rows_within
 
@@ -34,8 +33,7 @@ def _trains_on_one_row(model: Model) -> bool:
 class Holding:
     def __init__(self, original: Original, network: Portable, label: str, tick: Callable[[], None]) -> None:
         self.original, self.network, self.label, self.tick = original, network, label, tick
-        off = {i: switched_off(layer) for i, layer in network.model.noise.items() if layer.name in network.stuck_off}
-        self.model = network.model.swapped(off) if off else network.model
+        self.model = network.as_it_trains
         self.judge = Judge(self.model, original.conventions, label, optimizer=False, tick=tick)
         self.random = np.random.default_rng(0)
         self.found: list[Check] = []
@@ -79,7 +77,7 @@ class Holding:
     @property
     def _stays_on(self) -> Cause:
         fix = "make it follow the mode: training=self.training, no training=True, no mode='always'"
-        return Cause(f"{self.label}'s dropout stays on at inference", fix, "dropout_at_inference")
+        return Cause(f"{self.label}'s dropout stays on at inference", fix, "dropout_on_at_inference")
 
     def _infer(self, x: Array, layers: bool = True) -> None:
         """The recorded call layer by layer, and the usual call against the recorded one."""
@@ -114,7 +112,9 @@ class Holding:
             given = [delta for place, delta in zip(model.heads, deltas, strict=True) if place == head]
             gradients[output_of(head)] = np.sum(given, axis=0)
         batch, weights = Batch(x, np.empty(0), np.empty(0)), self.network.weights
-        self.judge.add(Step(self.steps, batch, weights, Trace(traced.outputs, None, gradients), weights | traced.statistics))
+        self.judge.add(
+            Step(self.steps, batch, weights, Trace(traced.outputs, None, gradients), weights | traced.statistics)
+        )
 
     def _is_seen(self, traced: Traced, x: Array, check: str, mode: str) -> bool:
         if any(output is not None for output in traced.outputs):
@@ -156,10 +156,14 @@ class Holding:
         """One for each check: the worst, and of equals the first."""
         network, found = self.network, list(self.found)
         if network.stuck_on:
-            found.append(judged("inference_dropout", len(network.stuck_on), 0, *self._stays_on, where=network.stuck_on[0]))
+            found.append(
+                judged("inference_dropout", len(network.stuck_on), 0, *self._stays_on, where=network.stuck_on[0])
+            )
         if self.trains and (network.stuck_off or any(each.is_random for each in self.model.noise.values())):
             found.append(self._comes_on())
-        found += [each.replace(check="same_gradients") if each.check == "gradients" else each for each in self.judge.checks()]
+        found += [
+            each.replace(check="same_gradients") if each.check == "gradients" else each for each in self.judge.checks()
+        ]
         planned = ["same_outputs", *(["layer_outputs", "same_gradients"] if self.original.trains else [])]
         for name in dict.fromkeys([*planned, *(check.check for check in found)]):
             own = [check for check in found if check.check == name]
@@ -171,7 +175,9 @@ class Holding:
     def _comes_on(self) -> Check:
         off = [*self.network.stuck_off, *(self.model.layers[i].name for i, acted in self.acted.items() if not acted)]
         if not off and len(self.acted) < sum(layer.is_random for layer in self.model.noise.values()):
-            return skipped("training_dropout", "a dropout layer had only zeros as input, or could not be seen", "too_weak")
+            return skipped(
+                "training_dropout", "a dropout layer had only zeros as input, or could not be seen", "too_weak"
+            )
         cause = f"{self.label}'s dropout never comes on in training", "pass the training mode on to it", "dropout_off"
         return judged("training_dropout", len(off), 0, *cause, where=", ".join(off))
 

@@ -22,7 +22,9 @@ def training_differences(pairing: Pairing) -> list[Difference]:
         firsts = [seen.setdefault(node.link.owner, other) for seen, node in zip(owners, (one, other), strict=True)]
         if firsts[0] is not firsts[1]:
             has, lacks, first = (a, b, firsts[0]) if firsts[0] is not other else (b, a, firsts[1])
-            own.append(("untied", f"{has} uses the weights of {first.name!r} again, and {lacks} has a copy", "tie them"))
+            own.append(
+                ("untied", f"{has} uses the weights of {first.name!r} again, and {lacks} has a copy", "tie them")
+            )
         found += [Difference(id, other.name, f"at layer {other.name!r}, {cause}", fix) for id, cause, fix in own]
     return list(dict.fromkeys(found))
 
@@ -45,7 +47,9 @@ def _in_layer(one: Node, other: Node, a: str, b: str) -> Iterator[tuple[str, str
     if isinstance(first, BatchNorm) and isinstance(second, BatchNorm):
         if first.held != second.held:
             held, free = (a, b) if first.held else (b, a)
-            cause = f"batch norm is held to its running statistics in training in {held}, and uses the batch's in {free}"
+            cause = (
+                f"batch norm is held to its running statistics in training in {held}, and uses the batch's in {free}"
+            )
             yield "held", cause, "keep it in inference mode in both, or in neither"
         elif not first.held and not np.isclose(first.momentum, second.momentum, rtol=0, atol=1e-6):
             kept = f"{first.momentum:g} of the old value in {a} and {second.momentum:g} in {b}"
@@ -63,7 +67,9 @@ def _in_noise(pairing: Pairing) -> Iterator[Difference]:
             tuple(dict.fromkeys(draw for part in own for node in part for edge in node.edges for draw in edge.draws))
             for own in nodes
         )
-        places = [((x,), (y,)) for x, y in zip(ours, theirs, strict=True)] if len(ours) == len(theirs) else [(ours, theirs)]
+        places = (
+            [((x,), (y,)) for x, y in zip(ours, theirs, strict=True)] if len(ours) == len(theirs) else [(ours, theirs)]
+        )
     partners: list[dict] = [{}, {}]
     for first, second in places:
         if cause := _in_draws(first, second, a.label, b.label):

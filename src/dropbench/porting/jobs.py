@@ -13,7 +13,6 @@ from dropbench.network import Array, Shape
 from dropbench.porting.holding import Holding, flat
 from dropbench.porting.layout import in_layout
 from dropbench.porting.opening import opened, package_of
-from dropbench.porting.passes import switched_off
 from dropbench.porting.portable import Original, Portable, ShapeNeeded
 from dropbench.porting.rows import rows_within
 from dropbench.porting.sources import Source
@@ -108,9 +107,8 @@ class Write(Job[Written]):
     network: Portable
 
     def run(self, host: Host) -> Written:
-        writer, model = package_of(self.framework).writer, self.network.model
-        off = {i: switched_off(layer) for i, layer in model.noise.items() if layer.name in self.network.stuck_off}
-        network = in_layout(self.network.replace(model=model.swapped(off)), writer.CHANNELS_LAST)
+        writer = package_of(self.framework).writer
+        network = in_layout(self.network.replace(model=self.network.as_it_trains), writer.CHANNELS_LAST)
         source = writer.source(network)
         if network.usage:
             source = source.replace('"""\n', f'\n\n{network.usage}\n"""\n', 1)

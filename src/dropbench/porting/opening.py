@@ -19,22 +19,21 @@ from dropbench.results.kept import kept_network
 
 def package_of(framework: str) -> ModuleType:
     """Imported on demand, as a process can host only one framework."""
-    found: ModuleType
     try:
         match framework:
             case "torch":
-                from dropbench.adapters import torch as found
+                import dropbench.adapters.torch
             case "keras":
-                from dropbench.adapters import keras as found
+                import dropbench.adapters.keras
             case "mxnet":
-                from dropbench.adapters import mxnet as found
+                import dropbench.adapters.mxnet
             case "onnx":
-                from dropbench.adapters import onnx as found
+                import dropbench.adapters.onnx
             case _:
-                from dropbench.adapters import sklearn as found
+                import dropbench.adapters.sklearn
     except ModuleNotFoundError as error:
         raise UsageError(f"{error.name} is not installed; install dropbench with the extra [{framework}]") from None
-    return found
+    return getattr(dropbench.adapters, framework)
 
 
 def opened(source: Source) -> tuple[Original, Original | None]:

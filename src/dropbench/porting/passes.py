@@ -71,22 +71,16 @@ def simplified(network: Portable, fold: bool = False) -> Linked:
 
 
 def _linked(network: Portable) -> Linked:
-    model = network.model
+    model = network.as_it_trains
     links = {place: Link(each.name, place, each.shape) for place, each in model.named_inputs.items()}
     for index, (layer, sources) in enumerate(zip(model.layers, model.sources, strict=True)):
         owner = model.owner(index)
         weights = of_layer(network.weights, owner) if model.weight_shapes(index) else {}
         trained = {role for role in weights if f"{owner}.{role}" in model.trained}
-        if layer.name in network.stuck_off and isinstance(layer, Noise):
-            layer = switched_off(layer)
         own = [links[source] for source in sources]
         name = layer.name or str(index)
         links[index] = Link(name, index, model.row_shapes[index], layer, own, weights, trained, (owner, ""))
     return Linked(list(links.values()), [links[head] for head in model.heads])
-
-
-def switched_off(layer: Noise) -> Noise:
-    return layer.replace(rate=0.0) if hasattr(layer, "rate") else layer.replace(stddev=0.0)
 
 
 def _does_nothing(layer: Noise) -> bool:
@@ -152,7 +146,10 @@ def _fold(linked: Linked, link: Link, layer: BatchNorm) -> None:
         before.place = link.place
     elif users[link] == 1 and after and isinstance(after[0].layer, Dense) and along_last:
         old = after[0].weights
-        after[0].weights = {"weight": times[:, None] * old["weight"], "bias": old.get("bias", 0.0) + plus @ old["weight"]}
+        after[0].weights = {
+            "weight": times[:, None] * old["weight"],
+            "bias": old.get("bias", 0.0) + plus @ old["weight"],
+        }
     else:
         return
     linked.bypass(link, before)

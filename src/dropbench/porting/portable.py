@@ -1,11 +1,11 @@
 """A trained network in the spec's terms, and what each framework's package provides to read and write one.
 
-    reader.MODELS                      the classes of live models
-    reader.read(path, weights)         a model file as an `Original`
-    reader.wrap(model, weights)        a live model as an `Original`
-    writer.CHANNELS_LAST               the layout into which a network is brought before it is written
-    writer.source(network)             the text of model.py, which has `build()` and `load()`
-    writer.save(written, network)      stores the weights beside `written`, that text run as a module
+reader.MODELS                      the classes of live models
+reader.read(path, weights)         a model file as an `Original`
+reader.wrap(model, weights)        a live model as an `Original`
+writer.CHANNELS_LAST               the layout into which a network is brought before it is written
+writer.source(network)             the text of model.py, which has `build()` and `load()`
+writer.save(written, network)      stores the weights beside `written`, that text run as a module
 """
 
 from abc import ABC, abstractmethod
@@ -59,6 +59,13 @@ class Portable(Frozen):
     notes: tuple[str, ...] = ()  # clauses for the user that bear on no verdict
     usage: str = ""  # what the written file must tell its reader, in our own words
 
+    @property
+    def as_it_trains(self) -> Model:
+        """The graph with the noise that never comes on at a rate of 0."""
+        off = {index: layer for index, layer in self.model.noise.items() if layer.name in self.stuck_off}
+        amounts = {index: {"rate" if hasattr(layer, "rate") else "stddev": 0.0} for index, layer in off.items()}
+        return self.model.swapped({index: off[index].replace(**amounts[index]) for index in off}) if off else self.model
+
     def as_given(self, x: Array) -> list[Array]:
         """A flat batch as the inputs that the model takes."""
         parts = zip(self.model.split(x).values(), self.inputs, strict=True)
@@ -86,7 +93,7 @@ class Traced(NamedTuple):
     """One call for the proof. Arrays have the shapes that the graph gives them."""
 
     results: list[Array]  # what the model returned
-    outputs: list[Array | None]  # each layer's, or None for one that cannot be seen
+    outputs: list[Any]  # each layer's, or None for one that cannot be seen
     gradients: Weights  # of the trained weights, and under `output_of(place)` of as many values as can be had
     statistics: Weights  # the running statistics that the call would have left
 
@@ -125,6 +132,9 @@ class Original(ABC):
         The gradients are those of sum(result * delta) over the outputs; each delta has its output's shape in the graph.
         If the call runs other layers than those that were read, every layer's output is None.
         """
+
+
+Chain = refuse = refuse_shape = Any  # until the readers of Keras and MXNet are replaced
 
 
 def check_size(weights: int = 0, layers: int = 0, values: int = 0) -> None:

@@ -26,13 +26,18 @@ class Proof(NamedTuple):
 
 
 def hold(workers: Workers, source: Source, own_rows: Array) -> list[Check]:
-    return [] if source.framework == KEPT else workers.run(source, Hold(label=source.label, own_rows=own_rows[:32])).checks
+    return (
+        [] if source.framework == KEPT else workers.run(source, Hold(label=source.label, own_rows=own_rows[:32])).checks
+    )
 
 
 def prove(
     workers: Workers, sources: list[Source], pairing: Pairing, held: list[list[Check]], own_rows: Array, is_port: bool
 ) -> Proof:
-    layers, notes = _same_layers(pairing), list(_layout_notes(pairing))
+    layers, layouts = _same_layers(pairing), [] if is_port else list(_layouts(pairing))
+    notes = [f"{each}." for each in layouts if layers.status != "pass"]
+    if layouts and layers.status == "pass":
+        layers = layers.because(Cause("; ".join(layouts), "", "layout"))
     checks = [layers]
     if pairing.a.trains and pairing.b.trains:
         checks.append(_same_training(pairing, is_port))
@@ -55,7 +60,9 @@ def prove(
             predictions = agreement("same_predictions", pairing.a.network, x, ours, theirs, cause)
         if predictions.status == "fail" and cause is UNEXPLAINED:
             failures = [each.whole_cause for own in held for each in own if each.status == "fail"]
-            predictions = predictions.because(next(iter(failures), None) or _by_values(workers, sources, pairing, x[:2]))
+            predictions = predictions.because(
+                next(iter(failures), None) or _by_values(workers, sources, pairing, x[:2])
+            )
         checks.append(predictions)
         notes[:0] = _row_notes(pairing, ours, theirs, len(own_rows))
     return Proof([held[0], checks + held[1]], notes)
@@ -132,25 +139,29 @@ def _by_values(workers: Workers, sources: list[Source], pairing: Pairing, x: Arr
                 continue
             if np.abs(one - other).max() > WITHOUT_FORMULA * np.abs(one).max() / 10:
                 name = since or stretch.theirs[0].name
-                return Cause(f"the values first differ at layer {name!r}", "compare its settings and weights", "by_values")
+                return Cause(
+                    f"the values first differ at layer {name!r}", "compare its settings and weights", "by_values"
+                )
             since = ""
     return UNEXPLAINED
 
 
-def _layout_notes(pairing: Pairing) -> Iterator[str]:
+def _layouts(pairing: Pairing) -> Iterator[str]:
     a, b = pairing.a, pairing.b
     if pairing.columns is not None:
         ours, theirs = (" and ".join(str(slot.shape) for slot in side.network.inputs) for side in (a, b))
         given = f"{a.label} was given rows of shape {ours}, and {b.label} the same rows"
         if pairing.inputs_moved:
             order = f"channels {pairing.inputs_moved}"
-            yield f"Layout: {given} with their {order}, of shape {theirs}. The verdict holds for that layout alone."
+            yield f"{given} with their {order}, of shape {theirs}, and the verdict holds for that layout alone"
         elif ours != theirs:
-            yield f"Layout: {given} reshaped to {theirs}, with no axes moved."
-        elif any(len(slot.shape) > 1 for side in (a, b) for slot in side.network.inputs if not side.network.states_shapes):
-            yield f"Layout: both were given rows of shape {ours}. The verdict holds for that layout alone."
+            yield f"{given} reshaped to {theirs}, with no axes moved"
+        elif any(
+            len(slot.shape) > 1 for side in (a, b) for slot in side.network.inputs if not side.network.states_shapes
+        ):
+            yield f"Both were given rows of shape {ours}, and the verdict holds for that layout alone"
     if pairing.outputs_moved:
-        yield f"Layout: the outputs of {b.label} have their channels {pairing.outputs_moved}, and were moved to be compared."
+        yield f"{b.label} gives its outputs with their channels {pairing.outputs_moved}"
 
 
 def _row_notes(pairing: Pairing, ours: Array, theirs: Array, own: int) -> list[str]:

@@ -26,7 +26,9 @@ def parse_shapes(given: Any) -> list[Shape] | None:
     for each in [given] if is_one else given:
         sizes = [size for size in re.split(r"[\s,x×]+", str(each).strip("()[] ")) if size]
         if not all(re.fullmatch(r"[1-9][0-9]{0,9}", size) for size in sizes):
-            raise UsageError(f"--input-shape: give the sizes of one row, without the batch, as in 3,224,224; not {each}")
+            raise UsageError(
+                f"--input-shape: give the sizes of one row, without the batch, as in 3,224,224; not {each}"
+            )
         shapes.append(tuple(map(int, sizes)))
         check_size(values=math.prod(shapes[-1]))
     return shapes

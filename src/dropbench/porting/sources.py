@@ -127,7 +127,8 @@ def _of_code(path: Path, name: str, weights: str | None) -> str:
         raise UsageError(f"{path} is not valid Python: {error}") from None
     imported = dict(_imports(tree, path.parent, {path}))
     definitions = [node for node in tree.body if name in _defined(node)]
-    used = [imported[node.id] for each in definitions for node in ast.walk(each) if getattr(node, "id", "") in imported]
+    names = [node.id for each in definitions for node in ast.walk(each) if isinstance(node, ast.Name)]
+    used = [imported[each] for each in names if each in imported]
     own = [framework for each in definitions for _, framework in _imports(each, path.parent, {path})]
     found = [*own, *used, *imported.values()]
     if weights and (_of_weights(weights) in found or not found):

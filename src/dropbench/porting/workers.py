@@ -13,7 +13,8 @@ from dropbench.jobs.defaults import MeasureDefaults
 from dropbench.porting.sources import KEPT, Source
 
 PATIENCE = 1800.0  # a user's model file may train before it gives its model
-First, Second = TypeVar("First"), TypeVar("Second")
+First = TypeVar("First")
+Second = TypeVar("Second")
 
 
 def is_here(source: Source) -> bool:

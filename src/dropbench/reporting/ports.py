@@ -3,22 +3,36 @@
 from dropbench.reporting.phrases import Answer, sentence
 from dropbench.results.tables import Results
 
+AT_INFERENCE = ("same_layers", "same_predictions", "same_outputs", "inference_dropout", "inference_repeat")
+
 
 def same_network_answer(results: Results) -> Answer:
     checks, question = results.checks, "Is it the same network?"
-    same = checks[checks.check.str.startswith("same_")]
-    if (same.status == "fail").any():
-        return Answer(question, "bad", "No.", [sentence(same.cause[same.status == "fail"].iloc[0])])
     if (checks.check == "job").any():
         return Answer(question, "bad", "Unknown: the proof did not run to its end.", [])
-    if (same.status == "skipped").any():
-        why = [sentence(same.cause[same.status == "skipped"].iloc[0])]
+    at_inference = checks.check.isin(AT_INFERENCE)
+    failed, skipped = (checks[checks.status == status] for status in ("fail", "skipped"))
+    layouts = [sentence(each) for each in checks[(checks.check == "same_layers") & (checks.cause_id == "layout")].cause]
+    different = failed[failed.check.isin(AT_INFERENCE) & failed.check.str.startswith("same_")]
+    if len(different):
+        first = different.sort_values("check", key=lambda names: names.map(AT_INFERENCE.index)).cause.iloc[0]
+        return Answer(question, "bad", "No.", [sentence(first)])
+    if (wanting := checks[at_inference & checks.status.isin(["fail", "skipped"])]).size:
+        causes = wanting.sort_values("status", kind="stable").cause
+        headline = "Not proven: no difference was found, but a part could not be checked."
+        if len(failed):
+            headline = "The layers and weights are, but the models do not act alike."
         return Answer(
-            question, "open" if results.ok else "bad", "The layers and weights are, but that is not proven.", why
+            question, "bad", headline, [sentence(each) for each in dict.fromkeys([causes.iloc[0], *failed.cause])]
         )
-    outputs = next(same[same.check == "same_predictions"].itertuples())
+    outputs = next(checks[checks.check == "same_predictions"].itertuples())
     apart = f"differ by {outputs.relative:.1e} of their size" if outputs.relative else "are identical"
-    details = [f"Outputs and gradients agree to float32 rounding. The outputs {apart}."]
-    if not results.ok:
-        return Answer(question, "bad", "At inference, yes. In training, no.", details)
-    return Answer(question, "good", "Yes.", details)
+    details = [f"Each layer agrees to float32 rounding. The outputs {apart}.", *layouts]
+    if len(failed):
+        return Answer(
+            question, "bad", "At inference, yes. In training, no.", [sentence(failed.cause.iloc[0]), *details]
+        )
+    if len(skipped):
+        headline = "At inference, yes. In training, that is not proven."
+        return Answer(question, "bad", headline, [sentence(skipped.cause.iloc[0]), *details])
+    return Answer(question, "good", "Yes, in the layout below." if layouts else "Yes.", details)
