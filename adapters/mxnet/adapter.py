@@ -26,6 +26,7 @@ from dropbench.network import (
     index_and_role,
     is_decayed,
     is_matrix,
+    is_trained,
     output_of,
     stack_of,
 )
@@ -214,8 +215,6 @@ class MXNetAdapter(Adapter):
         self.gradients = {name: array for group in self.groups for name, array in group.gradients.items()}
         self.arrays = {name: nd.array(stored[name], self.device) for name in stored if name not in self.gradients}
         self.arrays |= {name: array for group in self.groups for name, array in group.arrays.items()}
-        # oneDNN rearranges a convolution's kernel in place, which a view does not allow.
-        self.kernels = {name: self.arrays[name].copy() for name in stored if is_decayed(name) and not is_matrix(name)}
         self.constants = self.network.constants(self.device)
         self.executors: dict[tuple, Any] = {}
         mx.random.seed(seed)
@@ -255,13 +254,8 @@ class MXNetAdapter(Adapter):
     def _backpropagate(self, executor: Any, batch: Batch) -> None:
         for name, array in zip(batch._fields, batch, strict=True):
             executor.arg_dict[name]._sync_copyfrom(array)
-        self._forward(executor, training=True)
+        executor.forward(is_train=True)
         executor.backward()
-
-    def _forward(self, executor: Any, training: bool) -> list[nd.NDArray]:
-        for name, kernel in self.kernels.items():
-            self.arrays[name].copyto(kernel)
-        return executor.forward(is_train=training)
 
     def _update(self) -> None:
         spec, gradients = self.model.optimizer, [group.flat_gradient for group in self.groups]
@@ -278,7 +272,7 @@ class MXNetAdapter(Adapter):
     def _infer(self, x: Array, traced: bool) -> list[Array]:
         executor = self._executor(x.shape, training=False, traced=traced)
         executor.arg_dict["x"]._sync_copyfrom(x)
-        return [output.asnumpy() for output in self._forward(executor, training=False)]
+        return [output.asnumpy() for output in executor.forward(is_train=False)]
 
     def _executor(self, shape: tuple[int, ...], training: bool, traced: bool) -> Any:
         if (key := (shape, training, traced)) not in self.executors:
@@ -307,10 +301,18 @@ class MXNetAdapter(Adapter):
         if training:
             heads.insert(0, sym.make_loss(self._losses(network.scores(values), sym.var("y")) * sym.var("share")))
             inputs |= {"y": rows if model.task == "multiclass" else (*rows, model.widths[-1]), "share": rows}
-        arrays = {network.variable(name): array for name, array in (self.arrays | self.kernels).items()}
-        arrays |= self.constants
+        arrays = {network.variable(name): array for name, array in self.arrays.items()} | self.constants
         arrays |= {name: nd.zeros(size, self.device) for name, size in inputs.items()}
-        gradients = {network.variable(name): array for name, array in self.gradients.items()}
+        # Frozen weights get one too, or oneDNN leaves out the gradient of the bias beside them.
+        frozen = {
+            name: nd.zeros_like(self.arrays[name])
+            for name in model.shapes
+            if is_trained(name) and name not in self.gradients
+        }
+        gradients = {network.variable(name): array for name, array in (frozen | self.gradients).items()}
         gradients |= {name: nd.zeros(size, self.device) for name, size in taps.items()}
         graph = without_cudnn(sym.Group(heads or [network.scores(values)]))
+        # oneDNN rearranges a convolution's kernel in place, which a view does not allow, so it gets a copy.
+        if kernels := [network.variable(name) for name in model.shapes if is_decayed(name) and not is_matrix(name)]:
+            graph = graph(**{name: sym.var(name) * 1 for name in kernels})
         return graph.bind(self.device, arrays, gradients if training else None, aux_states=arrays)

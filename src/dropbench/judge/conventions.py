@@ -7,7 +7,7 @@ from typing import Any
 
 from dropbench.errors import UsageError
 from dropbench.judge import departures
-from dropbench.network import BatchNorm, Model, optimizers
+from dropbench.network import BatchNorm, Loss, Model, optimizers
 from dropbench.network.operations.base import Mistake
 from dropbench.network.reference import Formula, Reference
 
@@ -68,7 +68,7 @@ IN_LOSS = {
     "broadcast_targets": Convention(
         "broadcasts targets of shape (n,) against outputs of shape (n, 1)",
         "give both one shape",
-        lambda model: model.task != "multiclass",
+        lambda model: model.task != "multiclass" and model.widths[-1] == 1 and model.loss == Loss(),
         {"loss": departures.broadcast_targets},
     ),
     "gradient_at_zero": Convention(

@@ -183,8 +183,9 @@ class MaskAudit:
         if not self.layers:
             return []
         self.close_window()
-        for own in self._all():
-            self._note(own.over_the_run())
+        if self.worst[0] <= surprise_limit(self.tests):  # any dependence within a mask would show in these too
+            for own in self._all():
+                self._note(own.over_the_run())
         score, where, (does, cause_id) = self.worst
         fix = "draw a new, independent mask for every value at every step, and seed the generator once"
         cause = f"{self.subject} {does}", fix, cause_id

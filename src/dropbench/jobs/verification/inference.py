@@ -48,8 +48,9 @@ class Inference:
 
         step = Step.at_inference(chosen(x), weights, list(map(chosen, outputs)), len(self.predictions))
         self.judge.add(step)
-        self.changed += sum(count_different(array, weights[name]) for name, array in network.weights().items())
         self.finite &= all(np.isfinite(array).all() for array in weights.values())
+        if self.finite:
+            self.changed += sum(count_different(array, weights[name]) for name, array in network.weights().items())
         self.predictions.append(self._agreement("predictions", step, chosen(scores)))
         return step
 
