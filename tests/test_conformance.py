@@ -7,7 +7,7 @@ from support import FRAMEWORKS, checks_of
 
 from dropbench.network.rounding import EPSILON, LOGARITHM
 
-ADAPTERS = [*FRAMEWORKS, "numpy"]
+ADAPTERS = [*FRAMEWORKS, "jax", "numpy"]
 
 
 def pytest_generate_tests(metafunc):

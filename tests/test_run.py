@@ -33,7 +33,8 @@ def test_one_command_trains_checks_and_reports(small, tmp_path):
         models.query("variant == 'dropout' and framework == 'keras'").test_accuracy.iloc[0]
     )
     assert results.confusion.groupby(["variant", "framework"])["count"].sum().tolist() == [2 * 208] * 6
-    assert (results.timings.step_low <= results.timings.step_high).tolist() == [True] * 3
+    assert (results.timings.step_low <= results.timings.step_high).tolist() == [True] * 6
+    assert results.timings.loop.tolist() == ["plain"] * 3 + ["tuned"] * 3
     assert results.defaults.loc["Dropout at rate 1"].tolist() == ["zeros", "zeros", "NaN"]
     assert results.defaults.loc["Adam's ε", "torch"] == "1e-08, after bias correction"
     assert not results.defaults.stack().str.startswith("something else").any()

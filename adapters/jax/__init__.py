@@ -4,7 +4,7 @@ from .settings import prepare_xla
 
 prepare_xla()
 
-from . import defaults  # noqa: E402
+from . import defaults, loops  # noqa: E402
 from .adapter import JaxAdapter  # noqa: E402
 
-__all__ = ["JaxAdapter", "defaults"]
+__all__ = ["JaxAdapter", "defaults", "loops"]

@@ -66,10 +66,11 @@ class JaxAdapter(Adapter):
         program = self.programs.train if rows <= self.model.batch_size + 1 else self.programs.train_once
         for place, arguments, _ in self._calls(Batch(*(array[None] for array in batch))):
             self.states[place], trace = jax.block_until_ready(program(self.states[place], *arguments, 1))
-            outputs = [self.network.as_rows(np.asarray(output))[:, :rows] for output in trace.outputs]
-            traces.append(trace._replace(outputs=outputs))
-        outputs, loss, gradients = self._joined(traces)
-        return Trace(outputs, loss, {name: self._turned(name, gradient) for name, gradient in gradients.items()})
+            traces.append(trace)
+        outputs, loss, found = self._joined(traces)
+        gradients = {name: self._turned(name, found[name]) for name in self.model.trained}
+        gradients |= {name: self._first_rows(found[name], rows) for name in found.keys() - gradients.keys()}
+        return Trace([self._first_rows(output, rows) for output in outputs], loss, gradients)
 
     def train(self, batches: Batch) -> None:
         for place, arguments, steps in self._calls(batches):
@@ -77,7 +78,7 @@ class JaxAdapter(Adapter):
             trace.loss.block_until_ready()  # the next call fills the same buffers
 
     def forward(self, x: Array) -> list[Array]:
-        return self._infer(self.programs.forward, x, sum(self.model.widths))
+        return self._infer(self.programs.forward, x, sum(self.model.widths), self.network.is_transposed)
 
     def predict(self, x: Array) -> Array:
         return self._infer(self.programs.predict, x, self.model.inputs + self.model.widths[-1])[-1]
@@ -113,7 +114,7 @@ class JaxAdapter(Adapter):
                 yield place, (staged, buffers[3], self.updates + first), min(room, steps - first)
         self.updates += steps
 
-    def _infer(self, program: Callable[..., Any], x: Array, values_a_row: int) -> list[Array]:
+    def _infer(self, program: Callable[..., Any], x: Array, values_a_row: int, transposed: bool = False) -> list[Array]:
         x = self._with_models(x)
         rows, size = x.shape[1], self.network.block
         tile, room = (1, 1) if rows == 1 else (self.network.tile, self._room(self.network.tile * values_a_row))
@@ -126,9 +127,8 @@ class JaxAdapter(Adapter):
                 for buffer, start in zip(tiles, starts, strict=False):
                     _copy_into(buffer, x[block, start : start + tile])
                 used = len(starts)
-                outputs = [
-                    self.network.as_rows(np.asarray(each)[:used]) for each in program(state.weights, tiles, used)
-                ]
+                outputs = [np.asarray(each)[:used] for each in program(state.weights, tiles, used)]
+                outputs = [each.swapaxes(2, 3) if transposed else each for each in outputs]
                 pieces.append([each.swapaxes(0, 1).reshape(size, -1, *each.shape[3:]) for each in outputs])
             found.append([np.concatenate(parts, axis=1)[:, :rows] for parts in zip(*pieces, strict=True)])
         return self._joined(found)
@@ -152,9 +152,12 @@ class JaxAdapter(Adapter):
         wanted = slice(*self.stack) if self.stack else 0
         return jax.tree.map(lambda *parts: np.concatenate(parts)[wanted], *blocks)
 
+    def _first_rows(self, values: Array, rows: int) -> Array:
+        return values.swapaxes(1, 2)[:, :rows] if self.network.is_transposed else values[:rows]
+
     def _turned(self, name: str, array: Array) -> Array:
         """From the spec's layout to the network's, or back."""
-        return array.swapaxes(-1, -2) if self.network.inputs_axis == 1 and is_matrix(name) else array
+        return array.swapaxes(-1, -2) if self.network.is_transposed and is_matrix(name) else array
 
 
 def _copy_into(buffer: Array, part: Array) -> None:

@@ -3,6 +3,7 @@
 Each takes a block of models. Its loop takes arrays of a fixed length, and is told how many of their entries to use.
 """
 
+from collections.abc import Callable
 from functools import lru_cache, partial
 
 import jax
@@ -26,8 +27,10 @@ class Programs:
         self.network = network
         self.train = jax.jit(self._train, donate_argnums=0, compiler_options=FOR_SPEED)
         self.train_once = jax.jit(self._train, compiler_options=FOR_FEW_CALLS)
-        self.forward = jax.jit(partial(self._infer, first=0), compiler_options=FOR_FEW_CALLS)
-        self.predict = jax.jit(partial(self._infer, first=-1))
+        self.forward = jax.jit(
+            partial(self._tiled, lambda weights, x: network.outputs(weights, x)[0]), compiler_options=FOR_FEW_CALLS
+        )
+        self.predict = jax.jit(partial(self._tiled, lambda weights, x: [network.infer(weights, x)]))
         self.first_optimizer_state = jax.jit(network.for_a_block(network.first_optimizer_state))
 
     def _train(self, state: State, batches: Batch, keys: Tensor, earlier: Tensor, steps: Tensor) -> tuple[State, Trace]:
@@ -42,9 +45,11 @@ class Programs:
         empty = jax.tree.map(jnp.empty_like, jax.eval_shape(step, first, state)[1])
         return jax.lax.fori_loop(first, steps, lambda index, last: step(index, last[0]), (state, empty))
 
-    def _infer(self, weights: Tensors, tiles: Tensor, used: Tensor, first: int) -> list[Tensor]:
-        """The outputs of the layers from `first` on, for the tiles of rows that are used."""
-        outputs_of = jax.jit(self.network.for_a_block(lambda own, x: self.network.outputs(own, x)[0][first:]))
+    def _tiled(
+        self, function: Callable[..., list[Tensor]], weights: Tensors, tiles: Tensor, used: Tensor
+    ) -> list[Tensor]:
+        """What `function` gives for each tile of rows that is used."""
+        outputs_of = jax.jit(self.network.for_a_block(function))
 
         def fill(index: Tensor, outputs: list[Tensor]) -> list[Tensor]:
             pairs = zip(outputs, outputs_of(weights, tiles[index]), strict=True)

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 from jax.lax import optimization_barrier
 
-from dropbench.network import Activation, Dense, Dropout, Layer
+from dropbench.network import Activation, Dense, Dropout, Operation
 
-from .network import Network, Tensors
+from .network import Network
 from .operations import Call, Tensor
 
 
@@ -37,15 +37,16 @@ class StackedNetwork(Network):
 
     block = 10  # so many models stay in the cache, and one program serves stacks of any size
     tile = 32
-    inputs_axis = 1
+    is_transposed = True
 
-    def outputs(self, weights: Tensors, x: Tensor, keys: Tensor | None = None) -> tuple[list[Tensor], Tensors]:
-        return super().outputs(weights, x.T, keys)
+    def inputs(self, x: Tensor) -> dict[int, Tensor]:
+        return {-1: x.T}
 
-    def as_rows(self, output: Tensor) -> Tensor:
-        return output.swapaxes(-1, -2)
+    def scores(self, outputs: list[Tensor]) -> Tensor:
+        return outputs[-1].T
 
-    def apply(self, layer: Layer, call: Call, columns: Tensor) -> Tensor:
+    def apply(self, layer: Operation, call: Call, *x: Tensor) -> Tensor:
+        (columns,) = x
         if isinstance(layer, Dense):
             return dense(layer, call, columns)
         if isinstance(layer, Activation) or (isinstance(layer, Dropout) and layer.shared_along is None):

@@ -4,7 +4,7 @@ from ..compatibility import prepare_keras
 
 prepare_keras()
 
-from . import defaults, reader, writer  # noqa: E402
+from . import defaults, loops, reader, writer  # noqa: E402
 from .adapter import KerasAdapter  # noqa: E402
 
-__all__ = ["KerasAdapter", "defaults", "reader", "writer"]
+__all__ = ["KerasAdapter", "defaults", "loops", "reader", "writer"]

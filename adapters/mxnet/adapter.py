@@ -39,16 +39,16 @@ SMALLEST_RATE = 1e-36  # the update operators refuse a rate too small for float3
 
 
 class Network:
-    """The model's Gluon blocks, from the table, as they are called on symbols."""
+    """The model's Gluon blocks, from the table, as they are called on symbols, or with F=nd on arrays."""
 
-    def __init__(self, model: Model, stack: tuple[int, ...] = ()) -> None:
-        self.model, self.stack = model, stack
+    def __init__(self, model: Model, stack: tuple[int, ...] = (), F: Any = sym) -> None:
+        self.model, self.stack, self.F = model, stack, F
         self.blocks: list[Any] = []
         self.calls: list[Any] = []
         self.parameters: dict[str, mx.gluon.Parameter] = {}  # by the spec's names
         for index, layer in enumerate(model.layers):
             code = TABLE.code(layer, site := Site.of(model, index))
-            block, call = code.built(site, NAMES)
+            block, call = code.built(site, NAMES | {"F": F})
             self.blocks.append(self.blocks[model.owner(index)] if layer.shares else block)
             self.calls.append(call)
             for role in () if layer.shares else model.weight_shapes(index):
@@ -73,7 +73,7 @@ class Network:
         heads = self.model.heads
         if len(heads) == len(self.model.row_shapes[heads[0]]) == 1:
             return values[heads[0]]
-        return sym.concat(*(values[head].flatten() for head in heads))
+        return self.F.concat(*(values[head].flatten() for head in heads))
 
     def variable(self, name: str) -> str:
         """What the graph calls a weight."""
@@ -107,26 +107,26 @@ def without_cudnn(symbol: sym.Symbol) -> sym.Symbol:
     return sym.load_json(json.dumps(graph))
 
 
-def row_losses(model: Model, scores: sym.Symbol, y: sym.Symbol) -> sym.Symbol:
+def row_losses(model: Model, scores: Any, y: Any, F: Any = sym) -> Any:
     spec, smoothing = model.loss, model.loss.label_smoothing
     if model.task == "multiclass":
         # A temperature selects MXNet's own operator; oneDNN's takes a rougher logarithm.
-        logarithms = sym.log_softmax(scores, temperature=1.0)
-        losses = -sym.pick(logarithms, y)
+        logarithms = F.log_softmax(scores, temperature=1.0)
+        losses = -F.pick(logarithms, y)
         if smoothing:
             losses = (1 - smoothing) * losses - smoothing * logarithms.mean(axis=-1)
     else:
         if model.task == "binary":
             targets = y * (1 - smoothing) + smoothing / 2 if smoothing else y
-            each = sym.Activation(scores, act_type="softrelu") - scores * targets
+            each = F.Activation(scores, act_type="softrelu") - scores * targets
         elif spec.kind == "huber":
-            each = spec.delta * sym.smooth_l1(scores - y, scalar=spec.delta**-0.5)
+            each = spec.delta * F.smooth_l1(scores - y, scalar=spec.delta**-0.5)
         else:
-            each = (sym.abs if spec.kind == "absolute" else sym.square)(scores - y)
+            each = (F.abs if spec.kind == "absolute" else F.square)(scores - y)
         losses = each.squeeze(axis=-1) if model.widths[-1] == 1 else each.mean(axis=-1)
     if spec.class_weights:
         labels = y if model.task == "multiclass" else y.squeeze(axis=-1)
-        return losses * sym.add_n(*((labels == label) * weight for label, weight in enumerate(spec.class_weights)))
+        return losses * F.add_n(*((labels == label) * weight for label, weight in enumerate(spec.class_weights)))
     return losses
 
 
@@ -163,8 +163,12 @@ class Group:
         self.spec, self.optimizer = spec, build_optimizer(spec, schedule_steps)
         self.flat, self.arrays = _flattened(arrays, device)
         self.flat_gradient, self.gradients = _flattened(arrays, device)
+        self.flat_gradients = [self.flat_gradient]
         self.matrices = {name: array for name, array in self.arrays.items() if is_decayed(name)}
         self.state = self.optimizer.create_state(0, self.flat)
+
+    def apply(self) -> None:
+        self.optimizer.update(0, self.flat, self.flat_gradient, self.state)
 
     def update(self, stacked: bool) -> None:
         spec = self.spec
@@ -176,7 +180,7 @@ class Group:
             rate = schedule(self.optimizer.num_update + 1) if schedule else spec.learning_rate
             for matrix in self.matrices.values():
                 matrix *= 1 - rate * spec.weight_decay
-        self.optimizer.update(0, self.flat, self.flat_gradient, self.state)
+        self.apply()
         if spec.max_norm:
             for matrix in self.matrices.values():
                 rows = matrix if stacked else matrix.reshape((0, -1))
@@ -258,7 +262,7 @@ class MXNetAdapter(Adapter):
         executor.backward()
 
     def _update(self) -> None:
-        spec, gradients = self.model.optimizer, [group.flat_gradient for group in self.groups]
+        spec, gradients = self.model.optimizer, [each for group in self.groups for each in group.flat_gradients]
         if spec.clip_value:
             for gradient in gradients:
                 nd.clip(gradient, -spec.clip_value, spec.clip_value, out=gradient)

@@ -89,7 +89,7 @@ def row_losses(model: Model, scores: Tensor, y: Tensor) -> Tensor:
     return losses
 
 
-def build_optimizer(model: Model, trained: dict[str, Tensor]) -> torch.optim.Optimizer:
+def build_optimizer(model: Model, trained: dict[str, Tensor], tuned: bool = True) -> torch.optim.Optimizer:
     spec, groups = model.optimizer, []
     for own, names in model.groups:
         decayed = list(filter(is_decayed, names)) if own.l2 or own.weight_decay else []
@@ -99,11 +99,15 @@ def build_optimizer(model: Model, trained: dict[str, Tensor]) -> torch.optim.Opt
                 groups.append({"params": [trained[name] for name in members], "lr": own.learning_rate} | decays)
     match spec.kind:
         case "sgd":
-            return torch.optim.SGD(groups, spec.learning_rate, spec.momentum, nesterov=spec.nesterov, fused=True)
+            return torch.optim.SGD(
+                groups, spec.learning_rate, spec.momentum, nesterov=spec.nesterov, fused=tuned or None
+            )
         case "adam":
-            return torch.optim.Adam(groups, spec.learning_rate, (spec.beta1, spec.beta2), spec.epsilon, fused=True)
+            return torch.optim.Adam(
+                groups, spec.learning_rate, (spec.beta1, spec.beta2), spec.epsilon, fused=tuned or None
+            )
         case "rmsprop":
-            return torch.optim.RMSprop(groups, spec.learning_rate, spec.rho, spec.epsilon, foreach=True)
+            return torch.optim.RMSprop(groups, spec.learning_rate, spec.rho, spec.epsilon, foreach=tuned or None)
 
 
 def build_schedule(model: Model, optimizer: torch.optim.Optimizer) -> lr_scheduler.LRScheduler | None:
@@ -128,6 +132,7 @@ class TorchAdapter(Adapter):
     conventions = ("rmsprop_epsilon_outside", "unbiased_running_variance")
     packages = ("torch",)
     device = "cpu"
+    tuned = True  # with the layers of stacks.py, and the optimizer's fastest form
 
     @classmethod
     def use_device(cls, device: str) -> None:
@@ -140,10 +145,10 @@ class TorchAdapter(Adapter):
         torch.set_flush_denormal(True)  # the velocity of a dead unit decays into them, and they are slow
 
     def __init__(self, model: Model, weights: Weights, seed: int) -> None:
-        self.model, self.layers = model, Network(model, weights, self.device, tuned=True)
+        self.model, self.layers = model, Network(model, weights, self.device, self.tuned)
         self.tensors = self.layers.tensors
         self.trained = {name: self.tensors[name] for name in model.trained}
-        self.optimizer = build_optimizer(model, self.trained)
+        self.optimizer = build_optimizer(model, self.trained, self.tuned)
         self.schedule = build_schedule(model, self.optimizer)
         self.updates = 0
         torch.manual_seed(seed)

@@ -24,7 +24,7 @@ FAST_SHARE = {"sonar": 1 / 3, "circles": 1 / 8, "mnist": 1 / 50}  # of the epoch
 CHECKS = [
     *("first_weights", "same_outputs", "layer_outputs", "loss", "gradients", "running_statistics", "updates"),
     *("mask_rate", "mask_freshness", "seed", "fast_loop", "inference_dropout", "inference_repeat"),
-    *("inference_no_dropout", "job", "other"),
+    *("inference_no_dropout", "predictions", "job", "other"),
 ]
 # asv compares ratios, so values of rounding size are raised to a floor.
 PARITY_FLOOR, ERROR_FLOOR = 0.5, 0.001

@@ -94,7 +94,7 @@ def parser() -> argparse.ArgumentParser:
     add = time.add_argument
     add("positional", metavar="EXPERIMENT", nargs="*", help="a TOML file, or see `dropbench list` (default: mnist)")
     add("--variant", metavar="NAME", help="default: the last one with dropout")
-    add("--width", metavar="N,N", help="units in each hidden layer (default: 32,256,1024)")
+    add("--width", metavar="N,N", help="units in each hidden layer (default: 32,128,512)")
     add("--batch", metavar="N,N", help="rows in a batch (default: 16,256)")
     add("--loops", metavar="L,L", help="of plain, compiled and tuned (default: all)")
     _add_study(time, trains=False)

@@ -11,7 +11,7 @@ import traceback
 from importlib import import_module
 from importlib.metadata import entry_points
 from pathlib import Path
-from time import monotonic, perf_counter
+from time import monotonic, process_time
 from typing import IO, Any
 
 import numpy as np
@@ -66,14 +66,14 @@ def code_digest(folders: list[Path], source: str | None) -> str:
 
 
 def start(target: str, source: str | None, device: str) -> tuple[type[Adapter], Description]:
-    started = perf_counter()
+    started = process_time()  # of the processor, as frameworks import side by side
     try:
         adapter = load_adapter(target, source)
     except ModuleNotFoundError as error:
         extra = f"; install dropbench with the extra [{target}]" if source is None else ""
         raise UsageError(f"{error.name} is not installed{extra}") from None
     adapter.use_device(device)
-    seconds = perf_counter() - started
+    seconds = process_time() - started
     versions = {name: str(import_module(name).__version__) for name in adapter.packages}
     folders = [Path(package.__path__[0]) for package in (dropbench, dropbench.adapters)]
     versions |= {"numpy": np.__version__, "python": platform.python_version(), "dropbench": dropbench.__version__}

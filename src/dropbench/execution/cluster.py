@@ -71,7 +71,7 @@ class Cluster(Pool):
     def cores(self) -> int:
         return sum(self.client.nthreads().values())
 
-    def start(self, frameworks: list[Framework]) -> None:
+    def start(self, frameworks: list[Framework], at_once: int = 1) -> None:
         """Dask's workers start their own, when a job needs one."""
 
     def describe(self, framework: Framework) -> Description:

@@ -38,10 +38,11 @@ class Pool:
     def cores(self) -> int:
         return cores()
 
-    def start(self, frameworks: list[Framework]) -> None:
-        """Let these import at the same time, while the caller goes on."""
+    def start(self, frameworks: list[Framework], at_once: int = 1) -> None:
+        """Let these import at the same time, while the caller goes on. A lone framework may get a second worker."""
+        wanted = frameworks * 2 if len(frameworks) == 1 and at_once > 1 else frameworks
         with self.lock:
-            self.idle += [Worker(framework, self.patience) for framework in frameworks]
+            self.idle += [Worker(framework, self.patience) for framework in wanted]
             self.workers.update(self.idle)
 
     def survey(self, frameworks: list[Framework]) -> tuple[dict[Framework, Description], dict[str, str]]:

@@ -9,7 +9,7 @@ from dropbench.reporting.effects import effects_answer, is_sweep
 from dropbench.reporting.phrases import METRICS, Answer, counted, figures, listed, points, score, seconds, sentence
 from dropbench.reporting.ports import same_network_answer
 from dropbench.reporting.scripts import recipe_table, script_answers
-from dropbench.reporting.speed import speed_answer
+from dropbench.reporting.speed import speed_answers, speed_table
 from dropbench.results.tables import Results
 from dropbench.study.experiment import Experiment
 
@@ -74,8 +74,10 @@ def answers(results: Results) -> list[Answer]:
     checked = [_agreement(results), _inference(results)]
     if kind == "verify":
         return checked
+    if kind == "time":
+        return [*speed_answers(results), *checked]
     effects = effects_answer(results)
-    speed = [speed_answer(results)] if len(results.timings) else []
+    speed = speed_answers(results)
     return [effects, *checked, *speed] if is_sweep(results) else [*checked, effects, *speed]
 
 
@@ -153,6 +155,8 @@ def summary_table(results: Results) -> list[list[str]]:
         return [["model", "check", "status"], *shown]
     if results.manifest.kind == "defaults":
         return [["setting", *results.defaults], *results.defaults.reset_index().to_numpy().tolist()]
+    if results.manifest.kind == "time":
+        return speed_table(results)
     frameworks = list(results.manifest.frameworks)
     if results.manifest.kind == "verify":
         variants = dict.fromkeys(zip(results.summary.experiment, results.summary.variant, strict=True))

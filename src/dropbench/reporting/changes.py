@@ -108,9 +108,9 @@ def _scores(old: Results, new: Results) -> Rows:
 def _times(old: Results, new: Results) -> Rows:
     if old.timings.empty or new.timings.empty:
         return
-    for row in old.timings.merge(new.timings, on=["experiment", "variant", "framework"]).itertuples():
+    for row in old.timings.merge(new.timings, on=["experiment", "variant", "framework", "loop"]).itertuples():
         slower, faster = row.step_low_y > TIME_NOISE * row.step_high_x, row.step_low_x > TIME_NOISE * row.step_high_y
         if slower or faster:
             verdict = "changed (another machine)" if row.host_x != row.host_y else "worse" if slower else "better"
-            where = f"{row.experiment} {row.variant} {row.framework}"
+            where = f"{row.experiment} {row.variant} {row.framework}, {row.loop} loop"
             yield "step time", where, seconds(row.step_seconds_x), seconds(row.step_seconds_y), verdict

@@ -132,26 +132,6 @@ class Charts:
         line = mark("line", {"point": {"size": 12}}, x=number("step", "step"), y=y, color=self.colour)
         return chart(table, line, rule("y", 1), height=150)
 
-    def times(self) -> Chart | None:
-        rows = self.own(self.results.timings).drop_duplicates("framework", keep="last")
-        variant = next(iter(rows.variant), "")
-        if (model := self.results.stored.networks.get((self.name, variant))) is None:
-            return None
-        steps = model.steps_per_epoch * self.experiment.recipe(variant).training.epochs
-        phases = {
-            "import": rows.import_seconds,
-            "build and compile": rows.build_seconds,
-            "steady training": steps * rows.step_seconds,
-        }
-        named = ["framework", "parity"]
-        table = rows[named].assign(**phases).melt(named, var_name="phase", value_name="seconds")
-        legend = {"orient": "bottom", "symbolFillColor": INK, "columnPadding": 6}
-        shade = label("phase", type="ordinal", sort=list(phases), scale={"range": [0.25, 1]}, legend=legend)
-        x = number("seconds", "seconds for one model", zero=True) | {"stack": True}
-        table["order"] = table.phase.map(list(phases).index)
-        bars = mark("bar", {"opacity": 1}, color=self.colour, opacity=shade, order={"field": "order"})
-        return chart(table, bars, height=28 * len(rows), x=x, y=label("framework"))
-
     def _intervals(self, table: pd.DataFrame, field: str, title: str, special: str) -> Chart:
         colour = by_framework(self.frameworks, special)
         rows = {"y": label("variant", axis={"labelLimit": 170}), "yOffset": label("framework"), "color": colour}

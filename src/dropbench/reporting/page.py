@@ -24,6 +24,7 @@ from dropbench.reporting.charts import Charts
 from dropbench.reporting.effects import is_sweep
 from dropbench.reporting.history import found_history
 from dropbench.reporting.scripts import SCRIPT_CHECKS
+from dropbench.reporting.speed_charts import Speed
 from dropbench.reporting.terminal import plain_text as plain_text
 from dropbench.reporting.trends import History
 from dropbench.reporting.vega import colours
@@ -108,6 +109,7 @@ def _page(results: Results, tables: dict[str, str], history: Path | None) -> str
         largest_matrix=LARGEST_MATRIX,
         misread={name: _misread(results, name) for name in experiments},
         history=None if history is None else History(history),
+        speed=Speed(results),
         downloads=downloads,
     )
     body, contents = _with_anchors(templates().get_template("report.html").render(context))

@@ -1,36 +1,223 @@
-"""The answer to 'Which framework is fastest?'."""
+"""The answers about speed. Every figure in them is a cell of the table `timings`."""
+
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
 
 from dropbench.reporting.phrases import Answer, listed, seconds
 from dropbench.results.tables import Results
+from dropbench.results.timings import LOOPS, RANKED, not_timed
+
+METHOD = (
+    "One model on one thread. A plain loop is written as the framework's tutorials write it, and a tuned one is "
+    "dropbench's own."
+)
 
 
-def speed_answer(results: Results) -> Answer:
-    question, details, leads = "Which framework is fastest?", [], []
-    winners: dict[str, list[str]] = {}
-    if results.timings.empty:
-        return Answer(question, "open", "Not timed.", [])
-    several = results.timings.duplicated(["experiment", "framework"]).any()
-    for (experiment, variant), timed in results.timings.groupby(["experiment", "variant"], sort=False):
-        name = f"{experiment} {variant}" if several else experiment
-        failed = timed.parity.isin(["fail", "skipped"])
-        ranked = list(timed[~failed].sort_values("step_seconds").itertuples())
-        text = "nothing to rank"
-        if ranked:
-            first, *rest = ranked
-            text = f"{first.framework} takes {seconds(first.step_seconds)} a step"
-            text += "".join(f", {each.framework} {each.step_seconds / first.step_seconds:.2f}× that" for each in rest)
-            # The ratios are paired round by round, against the fastest of all that were timed.
-            if rest and all(each.ratio_low > first.ratio_high for each in rest):
-                winners.setdefault(first.framework, []).append(name)
-                leads.append(rest[0].step_seconds / first.step_seconds)
-            elif rest:
-                text += "; too close to call"
-        left_out = f" ({listed(timed.framework[failed])} failed parity, and is not ranked)" if failed.any() else ""
-        details.append(f"{name}: {text}{left_out}.")
-    details.append("One model on one thread in dropbench's fast loop. Plain loops may rank otherwise.")
-    if not winners:
-        alone = results.timings.framework.nunique() == 1
-        return Answer(question, "plain", "Only one framework was timed." if alone else "No clear winner.", details)
-    wins = "; ".join(f"{framework} on {listed(names)}" for framework, names in winners.items())
-    lead = " to ".join(dict.fromkeys(f"{each - 1:.0%}" for each in (min(leads), max(leads))))
-    return Answer(question, "plain", f"{wins}. The next takes {lead} longer.", details)
+class Measure(NamedTuple):
+    verb: str
+    unit: str
+    seconds: str  # its columns
+    ratio: str
+
+
+TRAINING = Measure("trains", "a step", "step_seconds", "ratio")
+INFERENCE = Measure("predicts", "to predict one row", "latency_seconds", "latency_ratio")
+
+
+def times(ratio: float) -> str:
+    return "–" if pd.isna(ratio) else f"{ratio:.2f}×" if ratio < 10 else f"{ratio:,.1f}×"
+
+
+def steps(count: float) -> str:
+    return "–" if pd.isna(count) else "never" if np.isinf(count) else f"{float(f'{count:.2g}'):,.0f}"
+
+
+def named_timings(results: Results) -> pd.DataFrame:
+    """With what the sentences call each network."""
+    table = results.timings
+    prefix = {"time": "", "sweep": "variant "}.get(results.manifest.kind)
+    return table.assign(network=(table.experiment + " " if prefix is None else prefix) + table.variant)
+
+
+def leading_loop(table: pd.DataFrame) -> str:
+    """The one that users would write, unless more frameworks can be compared in another."""
+    return max(LOOPS, key=lambda loop: table.framework[table.loop == loop].nunique())
+
+
+def winner(rivals: pd.DataFrame, measure: Measure) -> str | None:
+    """The framework that is clearly faster than every other."""
+    ranked = rivals.dropna(subset=measure.ratio).sort_values(measure.ratio)
+    clear = len(ranked) > 1 and (ranked[f"{measure.ratio}_low"].iloc[1:] > 1).all()
+    return ranked.framework.iloc[0] if clear else None
+
+
+def speed_answers(results: Results) -> list[Answer]:
+    table, is_grid = named_timings(results), results.manifest.kind == "time"
+    if table.empty:
+        return (
+            [Answer("Which framework is fastest?", "open", "Nothing was timed.", _left_out(results))] if is_grid else []
+        )
+    loop = leading_loop(table)
+    details = list(_grid_details(table, loop) if is_grid else _run_details(table))
+    fastest = Answer(
+        "Which framework is fastest?", "plain", _headline(table, loop, is_grid), [*details, *_left_out(results), METHOD]
+    )
+    return [fastest, *_how_to_write_it(table), *_cost_of_dropout(table, loop)] if is_grid else [fastest]
+
+
+def speed_table(results: Results) -> list[list[str]]:
+    """The terminal's table for `dropbench time`."""
+    table = results.timings
+    loops = [loop for loop in LOOPS if (table.loop == loop).any()]
+    rows = [
+        ["network", "framework", *(f"{loop} {what}" for what in ("step", "prediction") for loop in loops), "parity"]
+    ]
+    for (variant, framework), own in table.groupby(["variant", "framework"], sort=False):
+        by_loop = own.set_index("loop").reindex(loops)
+        cells = map(seconds, [*by_loop.step_seconds, *by_loop.latency_seconds])
+        rows.append([variant, framework, *cells, own.parity.iloc[0]])
+    return rows
+
+
+def _winners(table: pd.DataFrame, measure: Measure) -> dict[str, str | None]:
+    return {network: winner(rivals, measure) for network, rivals in table.groupby("network", sort=False)}
+
+
+def _headline(table: pd.DataFrame, loop: str, is_grid: bool) -> str:
+    own = table[table.loop == loop]
+    if own.framework.nunique() == 1:
+        first = next(own[own.parity.isin(RANKED)].itertuples(), None)
+        if first is None:
+            return f"Only {own.framework.iloc[0]} was timed, and it is not proven to train the network."
+        took = f"{seconds(first.step_seconds)} a step, and {seconds(first.latency_seconds)} to predict one row"
+        return f"Only {first.framework} was timed. On {first.network}, its {loop} loop takes {took}."
+    training, inference = (_winners(own, measure) for measure in (TRAINING, INFERENCE))
+    return f"In {loop} loops, {_wins(training, TRAINING, is_grid, named=True)}; {_wins(inference, INFERENCE, is_grid)}."
+
+
+def _wins(winners: dict[str, str | None], measure: Measure, is_grid: bool, named: bool = False) -> str:
+    """With `named`, the networks are named even if one framework wins on them all."""
+    by_framework: dict[str, list[str]] = {}
+    for network, framework in winners.items():
+        if framework:
+            by_framework.setdefault(framework, []).append(network)
+    if not by_framework:
+        return f"none clearly {measure.verb} fastest" + (f" on {listed(winners)}" if named and not is_grid else "")
+    parts: list[str] = []
+    for framework, networks in sorted(by_framework.items(), key=lambda pair: -len(pair[1])):
+        everywhere = len(networks) == len(winners)
+        if is_grid and len(winners) > 1:
+            where = " at every size" if everywhere else f" at {len(networks)} of {len(winners)} sizes"
+        else:
+            where = "" if everywhere and not named else f" on {listed(networks)}"
+        parts.append(f"{framework}{where}" if parts else f"{framework} {measure.verb} fastest{where}")
+    return ", and ".join(parts)
+
+
+def _ranking(rivals: pd.DataFrame, measure: Measure) -> str:
+    ranked = rivals.dropna(subset=measure.ratio).sort_values(measure.ratio)
+    if ranked.empty:
+        return "nothing to rank"
+    first, *rest = ranked.to_dict("records")
+    text = f"{first['framework']} takes {seconds(first[measure.seconds])} {measure.unit}"
+    text += "".join(f", {each['framework']} {times(each[measure.ratio])} that" for each in rest)
+    return f"{text} (too close to call)" if rest and not winner(rivals, measure) else text
+
+
+def _run_details(table: pd.DataFrame) -> Iterator[str]:
+    for loop in LOOPS:
+        for network, rivals in table[table.loop == loop].groupby("network", sort=False):
+            yield f"{network}, {loop} loop: {_ranking(rivals, TRAINING)}; {_ranking(rivals, INFERENCE)}."
+
+
+def _grid_details(table: pd.DataFrame, leading: str) -> Iterator[str]:
+    for loop in sorted(table.loop.unique(), key=lambda loop: loop != leading):
+        own = table[table.loop == loop]
+        if own.framework.nunique() < 2:
+            continue
+        if own.network.nunique() == 1:
+            yield from _run_details(own)
+            continue
+        changes = [*_changes(own, "width", "batch"), *_changes(own, "batch", "width")]
+        clear = {name for name in _winners(own, TRAINING).values() if name}
+        if changes:
+            yield f"In {loop} loops, the fastest to train changes {'; '.join(changes)}."
+        elif len(clear) == 1:
+            yield f"In {loop} loops, {_wins(_winners(own, TRAINING), TRAINING, True)}, and the winner never changes."
+        else:
+            yield f"In {loop} loops, {_wins(_winners(own, TRAINING), TRAINING, True)}."
+    own = table[table.loop == leading]
+    for network, rivals in own[own.batch == own.batch.min()].groupby("network", sort=False):
+        where = network.split(",")[0] if rivals.width.nunique() and own.width.nunique() > 1 else "this width"
+        yield f"At {where}, in a {leading} loop, {_ranking(rivals, INFERENCE)}."
+
+
+def _changes(table: pd.DataFrame, along: str, fixed: str) -> Iterator[str]:
+    """Where one clear winner gives way to another."""
+    for value, line in table.groupby(fixed, dropna=False):
+        winners = [(size, name) for size, rivals in line.groupby(along) if (name := winner(rivals, TRAINING))]
+        at = "" if pd.isna(value) else f" (at {fixed} {value})"
+        for (smaller, before), (larger, after) in pairwise(winners):
+            if before != after:
+                yield f"from {before} to {after} between {along} {smaller} and {larger}{at}"
+
+
+def _span(values: pd.Series, show: Callable[[float], str]) -> str:
+    return " to ".join(dict.fromkeys(map(show, (values.min(), values.max()))))
+
+
+def _how_to_write_it(table: pd.DataFrame) -> Iterator[Answer]:
+    ranked = table[table.parity.isin(RANKED)]
+    plain = ranked[ranked.loop == "plain"].set_index(["network", "framework"]).step_seconds.rename("plain_seconds")
+    others = ranked[ranked.loop != "plain"].join(plain, on=["network", "framework"], how="inner")
+    details, pays, never = [], [], []
+    for (framework, loop), own in others.groupby(["framework", "loop"], sort=False):
+        gains, after = own.plain_seconds / own.step_seconds, own.pays_after_steps[np.isfinite(own.pays_after_steps)]
+        where = "" if len(after) == len(own) else f" at {len(after)} of {len(own)} sizes,"
+        when = f"after {_span(after, steps)} steps" if after.any() else "from the first step"
+        verdict = f"It pays{where} {when}" if len(after) else "It never clearly pays"
+        details.append(
+            f"{framework}, {loop} ({own.how.iloc[0]}): {_span(gains, times)} as many steps a second as the plain loop. "
+            f"{verdict}."
+        )
+        if loop == "compiled" and len(after):
+            pays.append(f"in {framework}{where} {when}")
+        elif loop == "compiled":
+            never.append(framework)
+    if pays:
+        headline = f"Compiling pays {'; '.join(pays)}" + (f"; never in {listed(never)}." if never else ".")
+    else:
+        headline = f"Plainly: compiling never pays in {listed(never)}." if never else "Compiled loops were not timed."
+    if details:
+        yield Answer("How should I write the loop?", "plain", headline, details)
+
+
+def _cost_of_dropout(table: pd.DataFrame, leading: str) -> Iterator[Answer]:
+    measured, details = table[table.parity.isin(RANKED)].dropna(subset="dropout_cost"), []
+    for framework, own in measured.groupby("framework", sort=False):
+        parts = (
+            f"{_span(each.dropout_cost, '{:+.0%}'.format)} {loop}" for loop, each in own.groupby("loop", sort=False)
+        )
+        details.append(f"{framework}: {', '.join(parts)}.")
+    if len(own := measured[measured.loop == leading]):
+        headline = f"In {leading} loops, it changes a step's time by {_span(own.dropout_cost, '{:+.0%}'.format)}."
+        yield Answer("What does dropout itself cost?", "plain", headline, details)
+
+
+def _left_out(results: Results) -> list[str]:
+    table = results.timings
+    unranked = table[~table.parity.isin(RANKED)]
+    lines = [
+        f"{framework} is not ranked on {listed(own.variant)}, as its checks there did not all pass."
+        for framework, own in unranked.groupby("framework", sort=False)
+    ]
+    reasons: dict[tuple[str, str], list[str]] = {}
+    for (framework, loop), reason in not_timed(results.stored).items():
+        reasons.setdefault((framework, reason), []).append(loop)
+    return lines + [
+        f"Not timed in {name}: the {listed(loops)} loop, as {why}." for (name, why), loops in reasons.items()
+    ]

@@ -37,6 +37,7 @@ class Request:
     full: bool = False  # shadow the whole training
     data: Dataset | None = None  # if it is loaded already
     files: dict[str, bytes] = field(default_factory=dict)  # to write into the folder too
+    method: rounds.Method = field(default_factory=rounds.Method)
 
     @property
     def trains(self) -> bool:
@@ -44,7 +45,7 @@ class Request:
 
     @property
     def timed(self) -> bool:
-        return self.trains and bool(self.options.timing)
+        return self.kind == "time" or (self.trains and bool(self.options.timing))
 
 
 @contextmanager
@@ -67,8 +68,7 @@ class Run:
         self.request, self.pool, self.bars, options = request, pool, bars, request.options
         named = options.named_frameworks()
         frameworks = parse_frameworks(named or DEFAULT_FRAMEWORKS, options.device)
-        if not request.timed:  # an import is timed only when it has the machine to itself
-            pool.start(frameworks)
+        pool.start(frameworks, at_once=(options.jobs or pool.cores) if request.trains else 1)
         self.studies = prepare(request.experiments, options, request.data)
         fitting = workers_that_fit(self.studies, len(frameworks), request.trains)
         self.workers = options.jobs or pool.cores
@@ -86,10 +86,13 @@ class Run:
             for framework, description in self.running.items():
                 # A user's code is checked afresh each time, so a new version of it takes the old one's place.
                 known = description if framework.label not in self.foreign else description.replace(versions={})
+                known = known.replace(stacks=False) if request.kind == "time" else known  # it times one model
                 self.jobs += study.jobs(framework, known, request.trains, request.full)
             if request.timed:
-                self.timings |= dict.fromkeys(rounds.timing_entries(study, self.versions, options), study)
-        self.jobs += defaults_jobs(self.running)
+                self.timings |= dict.fromkeys(
+                    rounds.timing_entries(study, self.versions, options, request.method), study
+                )
+        self.jobs += () if request.kind == "time" else defaults_jobs(self.running)
         if not self.jobs:
             raise UsageError(f"only {', '.join(DEFAULT_FRAMEWORKS)} have defaults to measure; see --frameworks")
 
@@ -112,10 +115,10 @@ class Run:
     def _time(self, folder: Path) -> Outcomes:
         for entry, study in self.timings.items():
             if not store.job_path(folder, entry.key).exists():
-                self.bars.say(f"timing {entry.experiment}")
+                self.bars.say(f"timing {entry.experiment} {entry.variant}")
                 try:
-                    quick = self.request.options.quick
-                    yield entry, rounds.time_variant(self.pool, list(self.running), study, entry.variant, quick)
+                    how = self.request.options, self.request.method
+                    yield entry, rounds.time_variant(self.pool, list(self.running), study, entry.variant, *how)
                 except JobError as error:
                     yield entry, error
 
