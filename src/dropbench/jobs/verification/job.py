@@ -53,6 +53,7 @@ def shortened(feed: Feed, models: int) -> Feed:
 
 
 class Verified(Frozen):
+    model: Model  # for the report's diagram
     checks: list[Check]
     ratios: Array  # for each step and quantity, the worst error over its limit
 
@@ -82,7 +83,8 @@ class Verify(Job[Verified]):
             checks = plan.completed(checks, [*plan.in_training(feed.model, self.stack), *plan.at_inference(feed.model)])
         subject = "stack" if self.stack else "single"
         ratios = np.array(judge.ratios, np.float32).reshape(-1, len(QUANTITIES))
-        return Verified(checks=[check.replace(subject=subject) for check in checks], ratios=ratios)
+        checks = [check.replace(subject=subject) for check in checks]
+        return Verified(model=feed.model, checks=checks, ratios=ratios)
 
 
 def check_scored(host: Host, network: Adapter, model: Model, scored: ScoredRows) -> list[Check]:
