@@ -92,7 +92,8 @@ def _checks(old: Results, new: Results) -> Rows:
 
 def _scores(old: Results, new: Results) -> Rows:
     def tested_on(results: Results, experiment: str) -> tuple:
-        return results.manifest.data[experiment].fingerprint, results.manifest.experiments[experiment].split
+        data = results.manifest.data[experiment]
+        return data.fingerprint, data.metric, results.manifest.experiments[experiment].split
 
     shared = [key for key in new.scores if key in old.scores and tested_on(old, key[0]) == tested_on(new, key[0])]
     for key in shared:
