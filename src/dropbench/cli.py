@@ -109,7 +109,12 @@ def parser() -> argparse.ArgumentParser:
     add("--sheet", metavar="NAME", help="of a workbook with several")
 
     port = command("port", "move a trained model to another framework, and prove the move")
-    port.add_argument("positional", metavar="MODEL", nargs=1, help="*-symbol.json, .keras, .h5 or file.py:name")
+    port.add_argument(
+        "positional",
+        metavar="MODEL",
+        nargs=1,
+        help="*-symbol.json, .keras, .h5, .onnx, file.py:name or a sweep's folder",
+    )
     port.add_argument("--to", required=True, choices=("torch", "keras", "mxnet"))
     port.add_argument("--weights", metavar="FILE", help="a .params file, a state dict or safetensors")
     compare = command("compare", "say whether two models or two training scripts are the same, and if not, why")
@@ -121,6 +126,8 @@ def parser() -> argparse.ArgumentParser:
     compare.add_argument("--weights", metavar="FILE", action="append", help="for each model that needs it, in order")
     for each in (port, compare):
         each.add_argument("--data", metavar="FILE", help="your own inputs to prove it on: a table, .npy or .npz")
+        shape = "of one row, as in 3,224,224; once for each input"
+        each.add_argument("--input-shape", metavar="SIZES", action="append", help=shape)
         each.add_argument("--frameworks", metavar="NAME@PYTHON", help="those that have an interpreter of their own")
         _add_output(each)
 

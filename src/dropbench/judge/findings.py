@@ -30,9 +30,9 @@ DESCRIPTIONS = {
     "inference_no_dropout": "The network predicts as its weights do in a network with no dropout layers.",
     "predictions": "The fast path for predictions gives the checked outputs, at the sizes that scoring uses.",
     "same_layers": "Both models have the same layers, settings and weights.",
-    "training_settings": "Both models have the same dropout and batch norm momentum.",
+    "training_settings": "Both models have the same dropout, batch norm settings, and frozen and shared weights.",
     "same_predictions": "Both models, each in its own framework, give the same outputs.",
-    "same_gradients": "Both models, each in its own framework, give the same gradient to their input.",
+    "same_gradients": "The gradient of each weight and layer, in the model's own framework, matches the reference.",
     "training_dropout": "In training mode, the model's dropout comes on.",
 }
 
