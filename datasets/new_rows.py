@@ -42,6 +42,8 @@ def _from_memory(rows: Any, encoding: Encoding) -> pd.DataFrame:
 
 
 def _encoded(table: pd.DataFrame, data: Data, encoding: Encoding, notes: list[str]) -> Array:
+    if not len(table):
+        raise UsageError("there are no rows to predict")
     saved_alike = table.attrs.get("separator") == encoding.separator
     decimal = decimal_mark(table, data, encoding.decimal if saved_alike else None)
     table = _with_known_names(table, encoding)

@@ -36,6 +36,13 @@ def test_folds_and_scaling_are_scikit_learns(seed, classes, folds):
         np.testing.assert_allclose(member.scaling["x_scale"], 1 / scaler.scale_, rtol=1e-6)
 
 
+def test_a_rare_category_is_not_blown_up():
+    data = dataset(np.random.default_rng(0))
+    data.x[:, 0] = np.arange(120) % 20 == 0
+    scale = Splits(Split(folds=5, validation=0.15), data, 0).member((0, 0)).scaling["x_scale"]
+    assert scale == pytest.approx([1, 1 / 3], rel=0.15)
+
+
 def parts(splits, place):
     member = splits.member(place)
     return member.train, splits.validation(place), member.test

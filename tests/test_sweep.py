@@ -166,14 +166,15 @@ def test_numpy32_passes_every_check(task, stack):
     assert {check["status"] for check in checks} == {"pass"}
 
 
-def test_a_network_that_learned_its_masks_raises_no_alarm():
+def test_a_network_that_learned_its_masks_raises_no_alarm(thorough):
     # On a wide table, the weights tell which units the first step dropped. Both frameworks have a global generator.
     x, y = noisy(0, 200, 5000)
+    frameworks = ["torch", "mxnet"] if thorough else ["mxnet"]
     checks = dropbench.sweep(
-        x, y > 0, rates=[0.3], epochs=1, repeats=1, frameworks="torch,mxnet", timing=False, folds=2, jobs=1
+        x, y > 0, rates=[0.3], epochs=1, repeats=1, frameworks=frameworks, timing=False, folds=2, jobs=1
     ).checks
     trained = checks.query("subject == 'trained'")
-    assert set(trained.framework) == {"torch", "mxnet"}
+    assert set(trained.framework) == set(frameworks)
     assert set(checks.status) == {"pass"}
 
 

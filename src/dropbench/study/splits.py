@@ -124,9 +124,8 @@ class Splits:
 
     def _fit_scaling(self, train: Array) -> dict[str, Array]:
         mean, deviation = _moments(self.data.x, train)
-        if self.split.validation and self.data.encoding and self.data.encoding.backbone:
-            # A backbone's features share one scale. One that hardly stirs in these images must not be blown up.
-            deviation = np.maximum(deviation, deviation.mean())
+        if self.split.validation:  # other experiments keep the numbers that they had
+            deviation = self._at_least_usual(mean, deviation)
         # A column that is constant in the training fold, such as a category not seen there, is switched off.
         scale = np.divide(1, deviation, out=np.zeros_like(mean), where=deviation > 1e-12 * np.abs(mean))
         scaling = {"x_shift": mean.astype(np.float32), "x_scale": scale.astype(np.float32)}
@@ -134,6 +133,13 @@ class Splits:
             y = self.data.y[train].astype(float)
             scaling |= {"y_shift": np.array(y.mean()), "y_scale": np.array(1 / y.std() if np.ptp(y) else 1.0)}
         return scaling
+
+    def _at_least_usual(self, mean: Array, deviation: Array) -> Array:
+        """Standardizing would blow up a rare category, or a backbone's feature that hardly stirs in these images."""
+        if self.data.encoding and self.data.encoding.backbone:
+            return np.maximum(deviation, deviation.mean())
+        zeros_and_ones = np.isclose(np.square(deviation), mean * (1 - mean), atol=0) & (deviation > 0)
+        return np.where(zeros_and_ones, 1, deviation)
 
     def _validate(self) -> None:
         data, split, rows = self.data, self.split, len(self.data.y)
