@@ -4,7 +4,7 @@ from ..compatibility import prepare_mxnet
 
 prepare_mxnet()
 
-from . import defaults, loops, reader, writer  # noqa: E402
+from . import defaults, loops, reader, recorder, writer  # noqa: E402
 from .adapter import MXNetAdapter  # noqa: E402
 
-__all__ = ["MXNetAdapter", "defaults", "loops", "reader", "writer"]
+__all__ = ["MXNetAdapter", "defaults", "loops", "reader", "recorder", "writer"]

@@ -1,175 +1,189 @@
-"""MXNet models, read from their symbol's graph. Gluon blocks give theirs when they are called on a symbol."""
+"""MXNet's models: symbol files, modules, and Gluon blocks whether or not they can be hybridized."""
 
-import json
+import inspect
 import re
-from ast import literal_eval
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import mxnet as mx
 from mxnet import gluon, nd, sym
 
-from dropbench.errors import UsageError, brief
-from dropbench.network import Activation, Array, BatchNorm, Dense, Dropout
-from dropbench.porting.portable import Chain, Original, Portable, refuse, refuse_shape, setting
+from dropbench.errors import UsageError
+from dropbench.network import Array, Shape
+from dropbench.porting.graph import Graph
+from dropbench.porting.portable import Original, ShapeNeeded, check_size
+
+from . import files, recorder
+from .original import MXNetModel
+from .recorder import Stored
+from .shapes import Guess, worked_out
+from .symbols import SymbolGraph, parsed
+from .tape import Tape, listed
 
 MODELS = (gluon.Block, mx.mod.Module)
-SHARED_ALONG: dict[tuple, Any] = {(): None, (0,): "batch", (1,): "features"}
-# Output layers ignore the gradient that they are given. These operators compute the same outputs, and do not.
-PLAIN_OUTPUTS = {
-    "SoftmaxOutput": "softmax",
-    "Softmax": "softmax",
-    "LogisticRegressionOutput": "sigmoid",
-    "LinearRegressionOutput": "_copy",
-}
 
 
-def _true(text: str) -> bool:
-    return text.lower() in ("true", "1")
+class SymbolModel(MXNetModel):
+    def __init__(
+        self,
+        symbol: sym.Symbol,
+        arrays: Mapping[str, nd.NDArray],
+        inputs: Mapping[str, Shape | None] | None = None,
+        fixed: Collection[str] = (),
+    ) -> None:
+        """A module knows its `inputs`, and their shapes once it is bound."""
+        self.symbol, self.graph, self.fixed = symbol, SymbolGraph(symbol), fixed
+        self.arrays = {name: arrays[name].as_in_context(self.device) for name in symbol.list_inputs() if name in arrays}
+        check_size(weights=sum(array.size for array in self.arrays.values()))
+        self.names = list(inputs or (name for name in self.graph.variables if name not in arrays))
+        if all(re.fullmatch(r"data\d+", name) for name in self.names):  # Gluon numbers a block's arguments
+            self.names.sort(key=lambda name: (len(name), name))
+        self.bound_shapes = inputs or {}
+        if lacking := [name for name in self.graph.weights() if name not in arrays]:
+            raise UsageError(f"the weights file has no {lacking[0]!r}; give the one that was saved with this symbol")
+        if not self.names:
+            raise UsageError("it has no input: the weights file holds an array for each of its variables")
 
+    def stated_shapes(self) -> list[Shape] | None:
+        shapes = []
+        for name in self.names:
+            declared = parsed(self.graph.variables[name].attributes.get("__shape__", "()")) or ()
+            shapes.append(self.bound_shapes.get(name) or declared[1:])
+        return shapes if all(shape and min(shape) > 0 for shape in shapes) else None
 
-def _add_node(chain: Chain, node: dict, own: list[Array]) -> None:
-    name, operator, given = node["name"], PLAIN_OUTPUTS.get(node["op"], node["op"]), node.get("attrs", {})
-    kind: Any = given.get("act_type", "leaky") if operator in ("Activation", "LeakyReLU") else operator
-    on_units = given.get("axis", "1") in ("1", "-1")
-    plain_softmax = on_units and given.get("temperature", "None") in ("None", "1", "1.0")
-    if kind == "FullyConnected":
-        if own[0].ndim != 2 or len(own[0]) != int(given["num_hidden"]):
-            refuse_shape(name, own[0].shape)
-        chain.add(name, Dense(units=len(own[0]), bias=len(own) > 1), weight=own[0].T, bias=own[1] if own[1:] else None)
-    elif kind in ("relu", "tanh", "sigmoid", "gelu"):
-        chain.add(name, Activation(kind=kind))
-    elif kind == "leaky" and (slope := setting(given.get("slope", 0.25))) >= 0:
-        chain.add(name, Activation(kind="leaky_relu", slope=slope))
-    elif kind == "BatchNorm" and on_units:
-        scaled = not _true(given.get("fix_gamma", "True"))
-        epsilon, momentum = setting(given.get("eps", 1e-3)), setting(given.get("momentum", 0.9))
-        layer = BatchNorm(epsilon=epsilon, momentum=momentum, scale=scaled)
-        chain.add(name, layer, scale=own[0] if scaled else None, shift=own[1], mean=own[2], variance=own[3])
-        if _true(given.get("use_global_stats", "")):
-            chain.notes.append(f"{name!r} uses its running statistics in training too, which is not carried over")
-    elif kind == "Dropout" and (axes := tuple(literal_eval(given.get("axes", "()")))) in SHARED_ALONG:
-        rate = setting(given.get("p", 0.5))
-        chain.add(name, Dropout(rate=rate, shared_along=SHARED_ALONG[axes]))
-        if given.get("mode") == "always" and rate:
-            chain.stuck_on.append(name)
-    elif kind in ("softmax", "log_softmax", "SoftmaxActivation") and plain_softmax:
-        chain.end_with(name, "log_softmax" if kind == "log_softmax" else "softmax")
-    elif kind == "Flatten" or (kind == "Reshape" and not chain.has_dense and _flattens(given.get("shape", "()"))):
-        chain.flatten |= not chain.has_dense
-    elif kind != "_copy":
-        settings = ", ".join(f"{key}={value}" for key, value in given.items() if not key.startswith("__"))
-        refuse(name, f"it is {operator}({settings})")
+    def guess(self, name: str) -> Guess:
+        known = {name: array.shape for name, array in self.arrays.items()}
 
+        def outputs(shape: Shape) -> list[Shape] | None:
+            with suppress(mx.MXNetError):  # the public methods print every argument when a shape does not fit
+                found = self.symbol._infer_shape_impl(True, **known, **{name: (3, *shape)})[1]
+                return found if all(each[:1] in ((), (0,), (3,)) for each in found) else None
+            return None
 
-def _flattens(text: str) -> bool:
-    shape = literal_eval(text)
-    return len(shape) == 2 and shape[0] in (0, -1)
+        matrices = (known[each] for each in self.graph.weights(after=name) if len(known[each]) > 1)
+        return worked_out(next(matrices, None), outputs)
 
+    def prepare(self, shapes: Sequence[Shape]) -> None:
+        if len(shapes) != len(self.names):
+            raise UsageError(f"give a shape for each of its inputs, which are {', '.join(self.names)}")
 
-class MXNetModel(Original):
-    def __init__(self, symbol: sym.Symbol, arrays: dict[str, nd.NDArray], block: gluon.Block | None = None) -> None:
-        self.symbol, self.block = symbol, block
-        self.arrays = {
-            name.removeprefix("arg:").removeprefix("aux:"): array.copyto(mx.cpu()) for name, array in arrays.items()
-        }
-        self.graph = json.loads(symbol.tojson())
-        self.path: list[dict] = []  # from the input to the output, along each operator's first input
-        index = self.graph["heads"][0][0]
-        while (node := self.graph["nodes"][index])["op"] != "null":
-            self.path.insert(0, node)
-            if not node["inputs"]:
-                refuse(node["name"], f"it is {node['op']}")
-            index = node["inputs"][0][0]
-        self.input = node["name"]
+    @contextmanager
+    def on_copies(self) -> Iterator[list[Stored]]:
+        yield recorder.of_symbol(self.graph, {name: array.copy() for name, array in self.arrays.items()}, self.fixed)
 
-    def describe(self) -> Portable:
-        if len(self.graph["heads"]) != 1:
-            raise UsageError("the model has several outputs, which is not supported")
-        chain, used = Chain(), set[str]()
-        for node in self.path:
-            inputs = [] if node["op"] in PLAIN_OUTPUTS else node["inputs"][1:]  # an output layer's other is the label
-            others = [self.graph["nodes"][index] for index, *_ in inputs]
-            names = [other["name"] for other in others]
-            if any(other["op"] != "null" for other in others) or used & set(names) or self.input in names:
-                refuse(node["name"], f"this {node['op']} joins two values, or shares its weights")
-            if lacking := [name for name in names if name not in self.arrays]:
-                raise UsageError(f"the weights file has no {lacking[0]!r}; give the one exported with this symbol")
-            used |= set(names)
-            _add_node(chain, node, [self.arrays[name].asnumpy() for name in names])
-        return chain.portable()
+    def run(self, tape: Tape, inputs: list[nd.NDArray], stored: list[Stored]) -> Any:
+        arrays = {each.name: each.array for each in stored} | dict(zip(self.names, inputs, strict=True))
+        with tape.listening():
+            results = self.graph.run(arrays, tape.node)
+        return results[0] if len(results) == 1 else results
 
-    def outputs(self, x: Array, training: bool = False) -> Array:
-        if self.block is not None and not training:
-            device = next(iter(self.block.collect_params().values())).list_ctx()[0]
-            return self.block(nd.array(x, device)).asnumpy()
-        return self._bind(self.symbol, x).forward(is_train=training)[0].asnumpy()
+    def annotate(self, graph: Graph) -> None:
+        recorder.note_losses(graph, self.graph)
 
-    def input_gradient(self, x: Array, weights: Array) -> Array:
-        # An executor takes gradients in training mode only, so the graph is made to act there as at inference.
-        graph = json.loads(self.symbol.tojson())
-        for node in graph["nodes"]:
-            if node["op"] == "BatchNorm":
-                node["attrs"] = node.get("attrs", {}) | {"use_global_stats": "True"}
-            elif node["op"] == "Dropout" or node["op"] in PLAIN_OUTPUTS:
-                node.update(op=PLAIN_OUTPUTS.get(node["op"], "_copy"), attrs={}, inputs=node["inputs"][:1])
-        executor = self._bind(sym.load_json(json.dumps(graph)), x)
-        executor.forward(is_train=True)
-        executor.backward(nd.array(weights))
-        return executor.grad_dict[self.input].asnumpy()
-
-    def _bind(self, symbol: sym.Symbol, x: Array) -> Any:
-        executor = symbol.simple_bind(mx.cpu(), **{self.input: x.shape})
+    def outputs(self, inputs: list[Array]) -> list[Array]:
+        given = dict(zip(self.names, inputs, strict=True))
+        shapes = {name: array.shape for name, array in (self.arrays | given).items()}
+        executor = self.symbol.simple_bind(self.device, grad_req="null", **shapes)
         executor.copy_params_from(self.arrays, self.arrays, allow_extra_params=True)
-        executor.arg_dict[self.input][:] = x
-        return executor
+        return [output.asnumpy() for output in executor.forward(is_train=False, **given)]
 
 
-def _arrays(path: Path) -> dict[str, nd.NDArray]:
-    try:
-        arrays = nd.load(str(path))
-    except mx.MXNetError:
-        arrays = None
-    if not isinstance(arrays, dict):
-        raise UsageError(f"{path.name} is truncated, or is not an MXNet .params file")
-    return arrays
+class BlockModel(MXNetModel):
+    def __init__(self, block: gluon.Block) -> None:
+        self.block, self.parameters = block, list(block.collect_params().values())
+        check_size(weights=sum(each.list_data()[0].size for each in self.parameters if each._data is not None))
+        if any(each._data is None and not each._deferred_init for each in self.parameters):
+            raise UsageError("its parameters have no values; give the file that save_parameters wrote with --weights")
+        self.device = next((each.list_ctx()[0] for each in self.parameters), mx.cpu())
+        self.names = recorder.input_names(self._arguments())
+
+    def _arguments(self) -> int:
+        if isinstance(self.block, gluon.SymbolBlock):
+            return len(self.block._cached_graph[0])
+        hybrid = isinstance(self.block, gluon.HybridBlock) and type(self.block).forward is gluon.HybridBlock.forward
+        given = list(inspect.signature(self.block.hybrid_forward if hybrid else self.block.forward).parameters.values())
+        needed = [each for each in given if each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD]
+        return max(1, sum(each.name not in self.block._reg_params for each in needed[1:]) if hybrid else len(needed))
+
+    @cached_property
+    def as_symbol(self) -> SymbolModel | None:
+        """None for a block that cannot be called on symbols."""
+        try:
+            result = self.block(*map(sym.var, self.names))
+            symbol = result if isinstance(result, sym.Symbol) else sym.Group(list(result))
+            return SymbolModel(symbol, {each.name: each.data(self.device) for each in self.parameters})
+        except Exception:
+            return None
+
+    def stated_shapes(self) -> list[Shape] | None:
+        return None
+
+    def guess(self, name: str) -> Guess:
+        if any(each._data is None for each in self.parameters):
+            raise ShapeNeeded("it has never been called, so its weights have no shapes yet")
+        if self.as_symbol is not None:
+            return self.as_symbol.guess(name)
+        if len(self.names) > 1:
+            raise ShapeNeeded(f"it takes {len(self.names)} inputs")
+
+        def outputs(shape: Shape) -> list[Shape] | None:
+            with suppress(Exception):
+                return [result.shape for result in self.outputs([nd.zeros((1, *shape)).asnumpy()])]
+            return None
+
+        return worked_out(next((each.shape for each in self.parameters if len(each.shape) > 1), None), outputs)
+
+    def prepare(self, shapes: Sequence[Shape]) -> None:
+        self.names = recorder.input_names(len(shapes))
+        if any(each._data is None for each in self.parameters):  # Gluon draws them in the first call
+            self.block(*(nd.zeros((2, *shape), self.device) for shape in shapes))
+
+    @contextmanager
+    def on_copies(self) -> Iterator[list[Stored]]:
+        with ExitStack() as stack:
+            for each in (each for each in self.parameters if each._data is not None):
+                stack.enter_context(patch.object(each, "_data", [array.copy() for array in each._data]))
+            yield recorder.of_block(self.block, self.device)
+
+    def run(self, tape: Tape, inputs: list[nd.NDArray], stored: list[Stored]) -> Any:
+        with tape.listening(self.block):
+            return self.block(*inputs)
+
+    def outputs(self, inputs: list[Array]) -> list[Array]:
+        with self.on_copies():
+            return [each.asnumpy() for each in listed(self.block(*(nd.array(each, self.device) for each in inputs)))]
 
 
 def read(path: Path, weights: Path | None) -> Original:
-    try:
-        for node in json.loads(text := path.read_text(encoding="utf-8-sig"))["nodes"]:
-            if node["op"] in ("Custom", "_Native", "_NDArray"):
-                refuse(node["name"], "it is a custom operator")
-        symbol = sym.load_json(text)
-    except UsageError:
-        raise
-    except Exception as error:
-        cause = str(error).strip().splitlines()[-1][:200]  # MXNet's errors begin with a stack trace
-        raise UsageError(f"it is truncated, or is not an MXNet symbol: {cause}") from None
-    return MXNetModel(symbol, _arrays(weights or _weights_beside(path)))
-
-
-def _weights_beside(path: Path) -> Path:
-    stem = path.name.removesuffix(".json").removesuffix("symbol").removesuffix("-")
-    # In `net10.params` the digits are an epoch of `net`, but not of `net1`.
-    own = re.compile(re.escape(stem) + (r"(-\d*)?" if stem[-1:].isdigit() else r"-?\d*"))
-    beside = sorted(each for each in path.parent.glob("*.params") if own.fullmatch(each.stem))
-    if len(beside) == 1:
-        return beside[0]
-    choices = ", ".join(each.name for each in beside[-8:])
-    found = f"choose from {choices}" if beside else f"there is no {stem}-NNNN.params beside it"
-    raise UsageError(f"give its weights with --weights; {found}")
+    return SymbolModel(files.read_symbol(path), files.read_arrays(weights or files.weights_beside(path)))
 
 
 def wrap(model: Any, weights: Path | None) -> Original:
     if isinstance(model, mx.mod.Module):
-        arguments, statistics = (_arrays(weights), {}) if weights else model.get_params()
-        return MXNetModel(model.symbol, arguments | statistics)
-    try:
-        symbol = model(sym.var("data"))
-        if weights:
+        return _of_module(model, weights)
+    if weights:
+        files.read_arrays(weights)
+        try:
             model.load_parameters(str(weights))
-        arrays = {name: parameter.data() for name, parameter in model.collect_params().items()}
-    except Exception as error:
-        raise UsageError(f"it must be hybridizable and hold trained weights: {brief(error)}") from None
-    return MXNetModel(symbol if isinstance(symbol, sym.Symbol) else sym.Group(list(symbol)), arrays, model)
+        except (AssertionError, mx.MXNetError) as error:
+            text = files.cause(error).replace(str(weights), weights.name)
+            raise UsageError(f"{weights.name} does not hold this block's parameters: {text}") from None
+    return BlockModel(model)
+
+
+def _of_module(module: mx.mod.Module, weights: Path | None) -> SymbolModel:
+    if weights:
+        arrays = files.read_arrays(weights)
+    elif module.params_initialized:
+        arguments, statistics = module.get_params() if module.binded else (module._arg_params, module._aux_params)
+        arrays = arguments | statistics
+    else:
+        raise UsageError("the module has no weights yet; train it, or give a .params file with --weights")
+    shapes = {each.name: each.shape[1:] for each in module.data_shapes} if module.binded else {}
+    return SymbolModel(
+        module.symbol, arrays, {name: shapes.get(name) for name in module.data_names}, module._fixed_param_names
+    )

@@ -1,18 +1,25 @@
-"""A port to MXNet: a Gluon `HybridSequential` and its parameters."""
+"""A port to MXNet: a Gluon `HybridBlock` and its parameters."""
 
+from operator import attrgetter
 from types import ModuleType
 
 from mxnet import nd
+from mxnet.gluon import nn
 
-from dropbench.errors import UsageError
-from dropbench.network import BatchNorm, Dense, Dropout, Layer, index_and_role
+from dropbench.network import BatchNorm, index_and_role, is_trained
 from dropbench.porting.portable import Portable
 
-ATTRIBUTES = {"scale": "gamma", "shift": "beta", "mean": "running_mean", "variance": "running_var"}
+from ..code import units_first
+from ..listing import Listing, helpers
+from . import layers
+from .operations import ATTRIBUTES, TABLE
+
+CHANNELS_LAST = False
+RESERVED = {*dir(nn.HybridBlock), *vars(layers), "F", "np", "options", "Model", "Path", "WEIGHTS"}
 
 TEMPLATE = '''"""A trained network for MXNet. `load()` gives it ready for inference; it trains under `record()`."""
 
-from pathlib import Path
+from pathlib import Path{typing}
 
 import numpy as np
 
@@ -21,14 +28,19 @@ vars(np).setdefault("bool", bool)  # MXNet 1.9 reads this alias, which NumPy 1.2
 from mxnet.gluon import nn  # noqa: E402
 
 WEIGHTS = Path(__file__).with_name("model.params")
+{helpers}
+
+class Model(nn.HybridBlock):
+    def __init__(self, **options):
+        super().__init__(**options)
+        {layers}
+
+    def hybrid_forward(self, F, {arguments}):
+        {statements}
 
 
 def build():
-    model = nn.HybridSequential()
-    model.add(
-        {layers},
-    )
-    return model
+    return Model()
 
 
 def load():
@@ -38,35 +50,49 @@ def load():
 '''
 
 
-def _line(layer: Layer, inputs: int) -> str:
-    match layer:
-        case Dense():
-            return f"nn.Dense({layer.units}, in_units={inputs}{'' if layer.bias else ', use_bias=False'})"
-        case BatchNorm():
-            without = ", scale=False" * (not layer.scale) + ", center=False" * (not layer.shift)
-            return f"nn.BatchNorm(in_channels={inputs}, momentum={layer.momentum}, epsilon={layer.epsilon}{without})"
-        case Dropout():
-            shared = {None: "", "batch": ", axes=(0,)", "features": ", axes=(1,)"}[layer.shared_along]
-            return f"nn.Dropout({layer.rate}{shared})"
-        case _ if layer.kind == "leaky_relu":
-            return f"nn.LeakyReLU({layer.slope})"
-        case _:
-            return "nn.GELU()" if layer.kind == "gelu" else f'nn.Activation("{layer.kind}")'
+def _parameter(listing: Listing, name: str) -> str:
+    """The path from the model to a weight."""
+    index, role = index_and_role(name)
+    return f"{listing.names[index]}.{listing.codes[index].attributes.get(role) or ATTRIBUTES[role]}"
+
+
+def _freezing(listing: Listing, name: str) -> str:
+    """Without a gradient for this weight, MXNet gets that of a dense layer's bias wrong, and holds batch norm."""
+    layer = listing.model.layers[index_and_role(name)[0]]
+    needs_gradient = not layer.held if isinstance(layer, BatchNorm) else layer.frozen is not True
+    return f"self.{_parameter(listing, name)}." + ("lr_mult = 0" if needs_gradient else 'grad_req = "null"')
 
 
 def source(network: Portable) -> str:
-    for name, layer in zip(network.names, network.model.layers, strict=True):
-        if isinstance(layer, Dropout) and layer.rate == 1:
-            raise UsageError(f"layer {name!r} drops at rate 1, where MXNet gives NaN; port to another framework")
-    lines = ["nn.Flatten()"] * network.flatten + list(map(_line, network.model.layers, network.model.widths))
-    lines += [f'nn.HybridLambda("{network.final}")'] * bool(network.final)
-    return TEMPLATE.format(layers=",\n        ".join(lines))
+    model, listing = network.model, Listing(network, TABLE, RESERVED)
+    made = [f"self.{listing.names[index]} = {text}" for index, text in listing.made.items()]
+    made += [_freezing(listing, name) for name in model.shapes if is_trained(name) and name not in model.trained]
+    statements = []
+    for argument, slot in zip(listing.arguments, network.inputs, strict=True):
+        if slot.dtype != "float32":
+            statements.append(f'{argument} = F.cast({argument}, "float32")')
+        if not slot.shape:
+            statements.append(f"{argument} = F.expand_dims({argument}, 1)")
+    statements += listing.statements(lambda index: f"self.{listing.names[index]}")
+    # A hybridized block cannot return a dict.
+    in_order = network.replace(gives="list") if network.gives == "dict" else network
+    statements.append(f"return {Listing(in_order, TABLE, RESERVED).returned('F.squeeze({0}, 1)')}")
+    copied = helpers(layers, "\n".join(made))
+    return TEMPLATE.format(
+        typing="\nfrom typing import Any" if copied else "",
+        helpers=copied,
+        layers="\n        ".join(made),
+        arguments=", ".join(listing.arguments),
+        statements="\n        ".join(statements),
+    )
 
 
 def save(written: ModuleType, network: Portable) -> None:
-    model = written.build()
-    model.initialize()
+    model, listing = written.build(), Listing(network, TABLE, RESERVED)
     for name, array in network.weights.items():
-        index, role = index_and_role(name)
-        getattr(model[index + network.flatten], ATTRIBUTES.get(role, role)).set_data(nd.array(array.T))
+        parameter = attrgetter(_parameter(listing, name))(model)
+        parameter.initialize(init="zeros")
+        parameter.set_data(nd.array(units_first(index_and_role(name)[1], array).reshape(parameter.shape)))
+    for parameter in (each for each in model.collect_params().values() if each._data is None):
+        parameter.initialize()  # what a layer holds besides, such as a scale that is not trained
     model.save_parameters(str(written.WEIGHTS))

@@ -1,0 +1,5 @@
+"""ONNX files, as a source for `port` and `compare`. ONNX Runtime runs them."""
+
+from . import reader
+
+__all__ = ["reader"]
