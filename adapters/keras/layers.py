@@ -10,3 +10,11 @@ class HeldBatchNormalization(keras.layers.BatchNormalization):
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
         return super().call(inputs, training=False, mask=mask)
+
+
+class WideGaussianNoise(keras.layers.GaussianNoise):
+    """Keras's own layer refuses a standard deviation above 1."""
+
+    def __init__(self, stddev: float, **options: Any) -> None:
+        super().__init__(1.0, **options)
+        self.stddev = stddev

@@ -1,151 +1,226 @@
-"""Keras models, read layer by layer."""
+"""A Keras model as an `Original`: it is read by recording real calls."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
-from keras import layers
 
 from dropbench.errors import UsageError, brief
-from dropbench.network import Activation, Array, BatchNorm, Dense, Dropout
-from dropbench.porting.portable import Chain, Original, Portable, refuse, setting
+from dropbench.network import Array, BatchNorm, Noise, Operation, Shape, output_of
+from dropbench.porting.portable import Original, Portable, Recording, Remark, ShapeNeeded, Traced, check_size
 
-from .files import FUNCTIONS, LAYERS, load_file
-from .operations import ATTRIBUTES
+from .files import load_model, load_weights
+from .kernels import safe_gradients
+from .recorder import by_name, record
 
-MODELS = (keras.Model,)
-
-
-def _chain_of(model: Any) -> Iterator[Any]:
-    """The layers in order, through nested models."""
-    if type(model) is keras.Sequential:
-        steps = model.layers
-    elif type(model).__name__ == "Functional":
-        steps = [step for step in model.operations if not isinstance(step, layers.InputLayer)]
-        nodes = [node for nodes in model._nodes_by_depth.values() for node in nodes]
-        if len(model.inputs) != 1 or len(model.outputs) != 1:
-            raise UsageError(f"the model {model.name!r} has several inputs or outputs, which is not supported")
-        for step in steps:
-            own = [node for node in nodes if node.operation is step]
-            if len(own) > 1 or len(own[0].input_tensors) > 1:
-                refuse(step.name, f"this {type(step).__name__} is used twice, or joins two values")
-    else:
-        kind = type(model).__name__
-        refuse(model.name, f"it is a {kind}, whose call() cannot be read; use Sequential or the functional API")
-    for step in steps:
-        yield from _chain_of(step) if isinstance(step, keras.Model) else [step]
-
-
-def _add_function(chain: Chain, name: str, function: Any) -> None:
-    kind: Any = next((kind for kind in FUNCTIONS if function is getattr(keras.activations, kind)), None)
-    if isinstance(function, keras.Layer):
-        _add_layer(chain, function)
-    elif kind is None:
-        refuse(name, f"its activation is {getattr(function, '__name__', function)}")
-    elif kind.endswith("softmax"):
-        chain.end_with(name, kind)
-    elif kind != "linear":
-        chain.add(name, Activation(kind=kind, slope=0.2) if kind == "leaky_relu" else Activation(kind=kind))
-
-
-def _dropout(layer: layers.Dropout) -> Dropout:
-    shape = (None, None) if layer.noise_shape is None else layer.noise_shape
-    if len(shape) == 1:
-        refuse(layer.name, "its noise_shape has one axis; give it two")
-    shared: list[Any] = [axis for axis, size in zip(("batch", "features"), shape[-2:], strict=True) if size == 1]
-    if len(shared) > 1:
-        refuse(layer.name, "its noise_shape gives the whole batch one draw")
-    return Dropout(rate=setting(layer.rate), shared_along=shared[0] if shared else None)
-
-
-def _add_layer(chain: Chain, layer: Any) -> None:
-    name, kind = layer.name, type(layer).__name__
-    if kind not in LAYERS or type(layer) is not getattr(layers, kind):
-        refuse(name, f"it is a {kind}")
-    if layer.dtype_policy.name != "float32" or getattr(layer, "lora_enabled", False):
-        refuse(name, "it is not a plain float32 layer")
-    own = {
-        role: np.array(variable)
-        for role, attribute in ATTRIBUTES.items()
-        if (variable := getattr(layer, attribute, None)) is not None
-    }
-    for key, value in layer.get_config().items():
-        if key.endswith(("_regularizer", "_constraint")) and value:
-            chain.notes.append(f"the {key} of {name!r} acts only in training, and is not carried over")
-    if own and not layer.trainable:
-        chain.notes.append(f"{name!r} is frozen, which is not carried over")
-    if kind == "Dense":
-        chain.add(name, Dense(units=layer.units, bias=layer.use_bias), **own)
-    if kind in ("Dense", "Activation"):
-        _add_function(chain, name, layer.activation)
-    elif kind == "BatchNormalization" and layer.axis in (-1, 1) and not getattr(layer, "renorm", False):
-        settings: dict = {"epsilon": setting(layer.epsilon), "momentum": setting(layer.momentum)}
-        chain.add(name, BatchNorm(**settings, scale=layer.scale, shift=layer.center), **own)
-    elif kind == "Dropout":
-        chain.add(name, _dropout(layer))
-    elif kind == "LeakyReLU" or (kind == "ReLU" and layer.max_value is None and not layer.threshold):
-        slope = setting(layer.negative_slope)
-        chain.add(name, Activation(kind="leaky_relu", slope=slope) if slope else Activation(kind="relu"))
-    elif kind == "Softmax" and np.ravel(layer.axis).tolist() in ([-1], [1]):
-        chain.end_with(name, "softmax")
-    elif kind == "Flatten" and layer.data_format != "channels_first":
-        chain.flatten = True
-    elif kind != "Identity":
-        refuse(name, f"it is a {kind} with settings that the others lack")
+MODELS = (keras.Layer,)
+ROWS = 3  # of the call in training that is read
 
 
 class KerasModel(Original):
-    def __init__(self, model: keras.Model, stuck_off: list[str]) -> None:
-        self.model, self.stuck_off = model, stuck_off
+    def __init__(
+        self,
+        model: keras.Layer,
+        load: Callable[[], None] | None = None,
+        inference: bool | None = None,
+        extras: Sequence[Remark] = (),
+    ) -> None:
+        """`load` gives the model its weights once it is built. `inference` is what `training` is then set to."""
+        self.model, self.load, self.extras = model, load, tuple(extras)
+        # Keras 3 overrides a layer's own training=True with the mode that the model is given, so none is given.
+        self.inference = {} if inference is None else {"training": inference}
+        self.loaded: list[tuple[Any, Any]] = []  # variables, and the values that they have in our calls
+        self.seeds = np.random.default_rng(0)
 
-    def describe(self) -> Portable:
-        steps, chain = list(_chain_of(self.model)), Chain()
-        if not self.model.built:
-            raise UsageError("the model is not built, so it has no weights; call it once")
-        shape = tuple(self.model.inputs[0].shape[1:])
-        for layer in steps:
-            elementwise = type(layer) is layers.Flatten or (type(layer) is layers.Dropout and not layer.noise_shape)
-            _add_layer(chain, layer)
-            if len(shape) > 1 and not chain.flatten and not elementwise:
-                refuse(layer.name, f"its input has the shape {shape}; flatten it first")
-        chain.stuck_off = self.stuck_off
-        return chain.portable(shape)
+    def describe(self, shapes: Sequence[Shape] | None) -> Portable:
+        self.stated = _stated_inputs(self.model, len(shapes or ()))
+        specs = list(by_name(self.stated)[1].values())
+        known = all(None not in spec.shape[1:] for spec in specs if spec.shape)
+        sizes = _row_shapes(specs, shapes)
+        check_size(values=sum(map(math.prod, sizes)))
 
-    def outputs(self, x: Array, training: bool = False) -> Array:
-        before = [np.array(variable) for variable in self.model.weights]
-        # A layer that was called with training=True shows it only when no mode is forced on the model.
-        outputs = self.model(x, training=True) if training else self.model(x)
-        for variable, array in zip(self.model.weights, before, strict=True):
-            variable.assign(array)
-        return np.array(outputs)
+        def zeros(rows: int) -> list[Array]:
+            return [np.zeros((rows, *size), spec.dtype) for size, spec in zip(sizes, specs, strict=True)]
 
-    def input_gradient(self, x: Array, weights: Array) -> Array:
-        given = tf.constant(x)
-        with tf.GradientTape() as tape:
-            tape.watch(given)
-            outputs = self.model(given)
-        return tape.gradient(outputs, given, tf.constant(weights)).numpy()
+        try:
+            self._prepare(zeros(1))
+            with self._borrowed():
+                one_row = self._record(zeros(1), training=False)
+            with self._borrowed():
+                self.read = self._record(zeros(ROWS), training=True)._replace(result=None, outputs=[], tensors={})
+        except UsageError:
+            raise
+        except Exception as error:
+            raise UsageError(f"it fails on rows of shape {' and '.join(map(str, sizes))}: {brief(error)}") from None
+        network, other = self.read.network, one_row.network
+        obstacles, places = [*network.obstacles, *other.obstacles], _lined_up(self.read, one_row)
+        if places is None and not obstacles:
+            what = f"its code runs other layers at inference on one row than in training on {ROWS}"
+            obstacles.append(Remark(layer="", what=what))
+        names = {
+            other.model.layers[own].name: network.model.layers[index].name for index, own in (places or {}).items()
+        }
+        return network.replace(
+            obstacles=tuple(dict.fromkeys(obstacles)),
+            extras=(*network.extras, *self.extras),
+            stuck_on=tuple(names.get(name, name) for name in other.stuck_on),
+            states_shapes=known and hasattr(self.model, "inputs"),
+        )
+
+    def outputs(self, inputs: list[Array]) -> list[Array]:
+        with self._borrowed():
+            return _arrays(self.model(self._packed(inputs), **self.inference))
+
+    def trace(self, inputs: list[Array], deltas: list[Array] | None) -> Traced:
+        model = self.read.network.model
+        with self._borrowed(), tf.GradientTape(watch_accessed_variables=deltas is not None) as tape:
+            recording = self._record(inputs, deltas is not None, tape)
+            if deltas is not None:
+                pairs = zip(by_name(recording.result)[1].values(), deltas, strict=True)
+                total = sum(
+                    tf.reduce_sum(tf.reshape(tf.cast(each, tf.float32), delta.shape) * delta) for each, delta in pairs
+                )
+        results, places = _arrays(recording.result), _lined_up(self.read, recording)
+        if places is None:
+            return Traced(results, [None] * len(model.layers), {}, {})
+        outputs: list[Array | None] = []
+        for index, (source, *_) in enumerate(model.sources):
+            passed_on = outputs[source] if source >= 0 else model.split(recording.x)[source]
+            outputs.append(recording.outputs[places[index]] if index in places else passed_on)
+        after = {id(recording.parameters[name].live): array for name, array in recording.statistics.items()}
+        statistics = {name: after[id(self.read.parameters[name].live)] for name in self.read.statistics}
+        if deltas is None:
+            return Traced(results, outputs, {}, statistics)
+        sources = {name: self.read.parameters[name].live.value for name in model.trained}
+        shapes = {name: model.shapes[name] for name in sources}
+        for place, own in (places | {place: place for place in model.named_inputs}).items():
+            if own in recording.tensors and recording.tensors[own].dtype == tf.float32:
+                sources[output_of(place)] = recording.tensors[own]
+                shapes[output_of(place)] = (len(recording.x), *model.row_shapes[place])
+        with safe_gradients():
+            found = tape.gradient(total, sources, unconnected_gradients="zero")
+        gradients = {name: tf.convert_to_tensor(each).numpy().reshape(shapes[name]) for name, each in found.items()}
+        return Traced(results, outputs, gradients, statistics)
+
+    def _prepare(self, inputs: list[Array]) -> None:
+        model = self.model
+        if not model.built:
+            if not self.ours:
+                raise UsageError("the model is not built, so it has no weights; call it once")
+            model(self._packed(inputs), **self.inference)
+        check_size(weights=sum(math.prod(variable.shape) for variable in model.weights))
+        if self.load:
+            with self._borrowed():
+                self.load()
+                loaded = [(variable, tf.identity(variable.value)) for variable in model.weights]
+            self.loaded, self.load = loaded, None
+
+    def _packed(self, inputs: list[Array]) -> Any:
+        form, specs = by_name(self.stated)
+        tensors = list(map(tf.constant, inputs))
+        return {"one": tensors[0], "list": tensors, "dict": dict(zip(specs, tensors, strict=True))}[form]
+
+    def _record(self, inputs: list[Array], training: bool, tape: Any = None) -> Recording:
+        given = self._packed(inputs)
+        if tape and training:
+            tape.watch([each for each in keras.tree.flatten(given) if each.dtype.is_floating])
+        return record(self.model, partial(self.model, given, **({"training": True} if training else self.inference)))
+
+    @contextmanager
+    def _borrowed(self) -> Iterator[None]:
+        """The model with our weights and with fresh seeds, run eagerly. Then all its variables are as they were."""
+        before = [(variable, tf.identity(variable.value)) for variable in self.model.variables]
+        eager = tf.config.functions_run_eagerly()
+        try:
+            tf.config.run_functions_eagerly(True)
+            self._assign(self.loaded)
+            for layer in self.model._flatten_layers():
+                for generator in layer._seed_generators:
+                    generator.state.assign([self.seeds.integers(2**30), 0])
+            yield
+        finally:
+            self._assign(before)
+            tf.config.run_functions_eagerly(eager)
+
+    def _assign(self, values: list[tuple[Any, Any]]) -> None:
+        for variable, value in values:
+            variable.value.assign(value, read_value=False)
+        for layer in self.model._flatten_layers():
+            if isinstance(layer, keras.layers.Normalization):  # it computes with copies
+                layer.finalize_state()
+
+
+def _arrays(result: Any) -> list[Array]:
+    return list(map(np.array, by_name(result)[1].values()))
+
+
+def _stated_inputs(model: keras.Layer, count: int) -> Any:
+    """The inputs as symbolic tensors, in the form in which the model takes them. An unknown shape is ()."""
+    graph = getattr(model, "_functional", None) or model
+    if hasattr(graph, "_inputs_struct"):
+        stated = graph._inputs_struct
+        return stated[0] if isinstance(stated, list | tuple) and len(stated) == 1 else stated
+    if model._build_shapes_dict:  # as it was first called
+        first = next(iter(model._build_shapes_dict.values()))
+        return keras.tree.map_shape_structure(keras.KerasTensor, first)
+    return [keras.KerasTensor(())] * count if count > 1 else keras.KerasTensor(())
+
+
+def _row_shapes(specs: list[Any], given: Sequence[Shape] | None) -> list[Shape]:
+    stated = [tuple(spec.shape[1:]) for spec in specs]
+    if given is None:
+        if any(not spec.shape or None in spec.shape[1:] for spec in specs):
+            raise ShapeNeeded(f"it is given as {', '.join(map(str, stated))}" if any(stated) else "")
+        return stated
+    if len(given) != len(specs):
+        raise UsageError(f"it takes {len(specs)} inputs, not {len(given)}")
+    return [
+        () if spec.shape and not own and shape == (1,) else shape
+        for spec, own, shape in zip(specs, stated, given, strict=True)
+    ]
+
+
+def _settings(layer: Operation) -> dict[str, Any]:
+    """All that is the same in each mode. A batch norm that is held shows it only in training."""
+    return layer.model_dump(exclude={"name", "inputs", "shares", *(["held"] if isinstance(layer, BatchNorm) else [])})
+
+
+def _lined_up(read: Recording, call: Recording) -> dict[int, int] | None:
+    """The place in `call` of each layer that was read, or None if it ran other layers. It may leave out dropout."""
+    model, other = read.network.model, call.network.model
+    places: dict[int, int] = {}
+    values = {place: place for place in model.named_inputs}
+    for index, (layer, sources) in enumerate(zip(model.layers, model.sources, strict=True)):
+        at, inputs = len(places), tuple(values[source] for source in sources)
+        if at < len(other.layers) and other.sources[at] == inputs and _settings(other.layers[at]) == _settings(layer):
+            for role in model.weight_shapes(index):
+                if (
+                    read.parameters[f"{model.owner(index)}.{role}"].live
+                    is not call.parameters[f"{other.owner(at)}.{role}"].live
+                ):
+                    return None
+            places[index] = values[index] = at
+        elif isinstance(layer, Noise):
+            values[index] = inputs[0]
+        else:
+            return None
+    return places if tuple(values[head] for head in model.heads) == other.heads else None
 
 
 def read(path: Path, weights: Path | None) -> Original:
-    model, stuck_off = load_file(path)
-    return KerasModel(_with_weights(model, weights), stuck_off)
+    stored = load_model(path, weights)
+    original = KerasModel(stored.model, stored.load, False if stored.keras_2 else None, stored.extras)
+    original.ours = True
+    return original
 
 
-def wrap(model: keras.Model, weights: Path | None) -> Original:
+def wrap(model: keras.Layer, weights: Path | None) -> Original:
     if keras.backend.backend() != "tensorflow":
         raise UsageError("a live Keras model must be on TensorFlow; save it as .keras, and give the file")
-    return KerasModel(_with_weights(model, weights), [])
-
-
-def _with_weights(model: keras.Model, weights: Path | None) -> keras.Model:
-    if weights:
-        model = keras.models.clone_model(model)
-        try:
-            model.load_weights(weights)
-        except Exception as error:
-            raise UsageError(f"{weights.name} does not fit the model: {brief(error)}") from None
-    return model
+    return KerasModel(model, partial(load_weights, model, weights) if weights else None)
