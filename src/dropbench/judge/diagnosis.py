@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -12,13 +13,14 @@ from dropbench.errors import UsageError
 from dropbench.judge.conventions import IN_LOSS, IN_UPDATE, Convention, applicable, in_layers
 from dropbench.judge.findings import NOT_FINITE, UNKNOWN, Cause, Comparison
 from dropbench.judge.masks import MaskAudit
-from dropbench.judge.shadow import Step
+from dropbench.judge.shadow import Step, Unjudged, compare_layer
 from dropbench.network import Model, is_trained
 from dropbench.network.reference import Reference
 from dropbench.network.rounding import TINY
 
 BELOW_ONE = ("rate", "momentum", "beta1", "beta2", "rho", "label_smoothing")
 MOST_FAULTS = 6  # that are looked for in one check
+PAIRS_BUDGET, LAYER_COST = 2_000_000, 15_000  # in values that one replay computes
 OUTPUT_CHECKS = ("layer_outputs", "same_outputs")
 
 
@@ -89,11 +91,20 @@ class Case:
                 failures.setdefault(found.key, Failure(step, found))
         return failures
 
+    def again(self, reference: Reference, failure: Failure) -> Comparison:
+        """The failed comparison alone, under other formulas."""
+        step, failed = failure
+        found: Iterator[Comparison | Unjudged]
+        if failed.check in (*OUTPUT_CHECKS, "running_statistics") and failed.layer is not None:
+            found = compare_layer(reference, step, failed.layer)
+        else:
+            found = (each for own, each in self.replay(reference, step.number, step.number) if own is step)
+        return next((each for each in found if isinstance(each, Comparison) and each.key == failed.key), failed)
+
     def residuals(self, reference: Reference | None, failure: Failure) -> np.ndarray:
         """The failed array's errors, over the original limits, so that looser limits explain nothing."""
-        number, failed = failure.step.number, failure.found
-        replayed = self.replay(reference, number, number) if reference else ()
-        again = next((each for step, each in replayed if step is failure.step and each.key == failed.key), failed)
+        failed = failure.found
+        again = failed if reference is None else self.again(reference, failure)
         expected = again.expected if again.expected.shape == failed.got.shape else failed.expected
         errors = (failed.got - expected.value) / (failed.expected.error + TINY)
         return np.nan_to_num(np.ravel(errors), nan=1e30).clip(-1e30, 1e30)
@@ -192,11 +203,20 @@ def _explanations(
         if base and not fitting and (again := case.failures(base).get(failure.found.key)):
             attempt_each_after(first, base, again)
     untouched = case.residuals(None, failure)
-    for suspect in _named(reference.model, failure.found):
-        base = _under(reference, (suspect,))
-        if base and not fitting and np.abs(case.residuals(base, failure) - untouched).max() > 1:
+    bases = ((suspect, _under(reference, (suspect,))) for suspect in _named(reference.model, failure.found))
+    telling = (
+        (each, base) for each, base in bases if base and np.abs(case.residuals(base, failure) - untouched).max() > 1
+    )
+    for suspect, base in islice(telling, 0 if fitting else _pairs_affordable(reference.model, failure)):
+        if not fitting:
             attempt_each_after((suspect,), base, failure)
     return fitting
+
+
+def _pairs_affordable(model: Model, failure: Failure) -> int:
+    """How many mistakes are each tried together with all the others. In a large network that would take hours."""
+    values = model.parameters + len(failure.step.batch.x) * sum(model.widths) + LAYER_COST * len(model.layers)
+    return PAIRS_BUDGET // values
 
 
 def _scopes(model: Model, index: int) -> list[list[int]]:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dropbench.judge.findings import Comparison
-from dropbench.network import Array, Batch, Trace, Weights, is_trained, output_of
-from dropbench.network.operations.base import Backward
+from dropbench.network import Array, Batch, Trace, Weights, is_trained, named, of_layer, output_of
+from dropbench.network.operations.base import Backward, Roles
 from dropbench.network.operations.unknown import Unknown
 from dropbench.network.reference import Places, Reference
 from dropbench.network.rounding import Rounded
@@ -54,29 +54,36 @@ def compare_passes(reference: Reference, step: Step) -> Iterator[Comparison | Un
     values: Places = {place: Rounded(array) for place, array in model.split(step.batch.x).items()}
     backwards: list[Backward | None] = []
     for index, got in enumerate(step.trace.outputs):
-        layer, sources, name = model.noise.get(index), model.sources[index], str(index)
         due = (*step.batch.x.shape[:-1], *model.row_shapes[index])
         if got is not None and got.shape != due:
-            yield Comparison.of(step.output_check, name, got, Rounded(np.zeros(due)))
+            yield Comparison.of(step.output_check, str(index), got, Rounded(np.zeros(due)))
             return
-        hidden_draws = layer is not None and step.training and got is None
-        if isinstance(model.layers[index], Unknown) or hidden_draws or any(values[each] is None for each in sources):
-            yield Unjudged(step.output_check, name)
-            expected, backward = None, None
-        else:
-            draws, check = None, step.output_check
-            if layer is not None and step.training:
-                draws = layer.read_draws(model.row_shapes[index], values[sources[0]].value, got)
-            elif layer is not None:
-                check = "inference_dropout"
-            expected, backward = reference.layer(index, values, weights, step.training, draws)
-            if got is not None:
-                yield Comparison.of(check, name, got, expected)
+        found, expected, backward = _compare_output(reference, step, index, values, weights)
+        if got is not None or expected is None:
+            yield found
         values[index] = expected if got is None else Rounded(got)
         backwards.append(backward)
     yield from _compare_gradients(reference, step, values, backwards)
     for name, statistic in reference.statistics(values, weights).items() if step.training else ():
         yield Comparison.of("running_statistics", name, step.after[name], statistic)
+
+
+def _compare_output(
+    reference: Reference, step: Step, index: int, values: Places, weights: Roles
+) -> tuple[Comparison | Unjudged, Rounded | None, Backward | None]:
+    """Also the layer's output and backward function by the reference, if it has them."""
+    model, got, check, draws = reference.model, step.trace.outputs[index], step.output_check, None
+    noise, inputs = model.noise.get(index), [values[source] for source in model.sources[index]]
+    hidden_draws = noise is not None and step.training and got is None
+    if isinstance(model.layers[index], Unknown) or hidden_draws or any(each is None for each in inputs):
+        return Unjudged(check, str(index)), None, None
+    if noise is not None and step.training:
+        draws = noise.read_draws(model.row_shapes[index], inputs[0].value, got)
+    elif noise is not None:
+        check = "inference_dropout"
+    expected, backward = reference.layer(index, values, weights, step.training, draws)
+    found = Unjudged(check, str(index)) if got is None else Comparison.of(check, str(index), got, expected)
+    return found, expected, backward
 
 
 def _compare_gradients(
@@ -118,3 +125,17 @@ def compare_update(reference: Reference, step: Step, states: dict) -> tuple[list
     # Some optimizers reach the new weight in several writes, each of which rounds its last bit again.
     expected = weights | {name: weight + 0.0 for name, weight in updated.items()}
     return [Comparison.of("updates", name, step.after[name], weight) for name, weight in expected.items()], states
+
+
+def compare_layer(reference: Reference, step: Step, index: int) -> Iterator[Comparison | Unjudged]:
+    """One layer's output and running statistics alone, if the framework shows its inputs."""
+    model, given = reference.model, reference.model.values(step.batch.x, step.trace.outputs)
+    if any(given[source] is None for source in model.sources[index]):
+        yield from compare_passes(reference, step)
+        return
+    values = {source: Rounded(given[source]) for source in model.sources[index]}
+    weights = exact(named(model.owner(index), of_layer(step.before, model.owner(index))))
+    yield _compare_output(reference, step, index, values, weights)[0]
+    at = reference.context(index, weights, step.training)
+    for name, statistic in named(index, model.layers[index].statistics(at, values[model.sources[index][0]])).items():
+        yield Comparison.of("running_statistics", name, step.after[name], statistic)

@@ -120,6 +120,11 @@ def doubted(values: Values, like: Values, error: Callable[[], Any]) -> Values:
     return Rounded(*np.broadcast_arrays(value_of(values), inherited + error()))
 
 
+def in_full(doubt: Any, shape: tuple[int, ...]) -> Any:
+    """The error for a choice that is not known. Those of one row may all lean one way, yet they add in quadrature."""
+    return 2 * doubt * math.sqrt(math.prod(shape[1:]))
+
+
 def sum_onto(start: Values, total: Values, terms: int) -> Values:
     """start + total, for a kernel that may add the total's terms onto `start` one by one."""
     if isinstance(total, Rounded):

@@ -115,8 +115,8 @@ def check_trained(host: Host, network: Adapter, feed: Feed) -> list[Check]:
 def _all_checks(host: Host, network: Adapter, feed: Feed, judge: Judge) -> list[Check]:
     model, inference = feed.model, Inference(host, feed.model)
     first, snapshots = _shadow(host, network, feed, judge)
-    draws.draw_more(network, feed, judge.masks)
     inference.show_in_full(network, sample_inputs(feed), feed.mask_seed ^ 2)
+    draws.draw_more(network, feed, judge.masks)
 
     # Another network, on another seed and on weights under which every layer has work to do.
     other = host.adapter(model, _lively_weights(feed), feed.mask_seed ^ 1)
@@ -137,7 +137,10 @@ def _all_checks(host: Host, network: Adapter, feed: Feed, judge: Judge) -> list[
         repeated = first_step(feed.network(host.adapter), model, first[0].batch)
         if not draws.same_draws(drawn[0][0], draws.events_of(model, repeated)):
             seed, fast_loop = [judged("seed", 1, 0, *draws.NOT_FIXED)], fast_loop.because(draws.NOT_FIXED)
-    return with_root_causes([*judge.checks(), *seed, *inference.checks(), fast_loop])
+    shadowed = judge.checks()
+    for stale in (check for check in shadowed if (check.check, check.status) == ("mask_freshness", "fail")):
+        seed = [check.because(stale.whole_cause) if check.status == "fail" else check for check in seed]
+    return with_root_causes([*shadowed, *seed, *inference.checks(), fast_loop])
 
 
 def _shadow(host: Host, network: Adapter, feed: Feed, judge: Judge) -> tuple[list[Step], Snapshots]:

@@ -17,7 +17,7 @@ from dropbench.network.operations.base import (
     axis_of,
     elementwise,
 )
-from dropbench.network.rounding import LIBRARY_FUNCTION, Rounded, Values, doubted, value_of, where
+from dropbench.network.rounding import LIBRARY_FUNCTION, Rounded, Values, doubted, in_full, value_of, where
 
 ActivationKind = Literal[
     "relu",
@@ -59,7 +59,7 @@ def at_kink(x: Values, point: float, left: Values, right: Values) -> Values:
 
     def jump() -> Array:
         near = np.abs(x.value - point) <= x.error + LIBRARY_FUNCTION * abs(point)
-        return np.where(near, np.abs(value_of(left)) + np.abs(value_of(right)), 0.0)
+        return np.where(near, in_full(np.abs(value_of(left)) + np.abs(value_of(right)), x.shape), 0.0)
 
     return doubted(where(x > point, right, left), x, jump)
 

@@ -19,7 +19,7 @@ from dropbench.network.operations.base import (
     axis_of,
     elementwise,
 )
-from dropbench.network.rounding import EPSILON, TINY, Rounded, Values
+from dropbench.network.rounding import EPSILON, TINY, Rounded, Values, in_full
 
 RateBelowOne = Annotated[float, Field(ge=0, lt=1)]
 SATURATION = -SELU_ALPHA * SELU_SCALE  # what alpha dropout sets a dropped value to
@@ -98,8 +98,7 @@ class Masking(Noise):
         if not self.is_random:
             return Rounded(1 - self.rate)
         kept, known = self._mask(shape, x, output)
-        # The root makes up for errors adding in quadrature.
-        return Rounded(kept, np.where(known, 0.0, np.sqrt(x.shape[-1])))
+        return Rounded(kept, np.where(known, 0.0, in_full(1.0, x.shape)))
 
     def events(self, shape: Shape, x: Array, output: Array) -> list[Event]:
         kept, known = self._mask(shape, x, output)
@@ -277,7 +276,7 @@ class GaussianDropout(Gaussian):
         if not self.is_random:
             return Rounded(0.0)
         noise, known = self.seen(x, output)
-        return Rounded(noise, np.where(known, EPSILON * np.abs(1 + noise), 8 * self.spread * np.sqrt(x.shape[-1])))
+        return Rounded(noise, np.where(known, EPSILON * np.abs(1 + noise), in_full(8 * self.spread, x.shape)))
 
     def noisy(self, at: Context, x: Values) -> tuple[Values, Backward]:
         return elementwise(x * (1 + at.draws), lambda: 1 + at.draws)

@@ -8,7 +8,7 @@ import numpy as np
 from dropbench.network.arrays import Array, Shape
 from dropbench.network.operations.base import Backward, Channelled, Context, Gradients, Mistake
 from dropbench.network.operations.windows import Sizes, Windowed, Windows
-from dropbench.network.rounding import Rounded, Values, doubted, moved, size_along, value_of
+from dropbench.network.rounding import Rounded, Values, doubted, in_full, moved, size_along, value_of
 
 
 def largest(x: Values, axes: tuple[int, ...]) -> tuple[Values, Values]:
@@ -17,7 +17,9 @@ def largest(x: Values, axes: tuple[int, ...]) -> tuple[Values, Values]:
     error = x.errors.max(axes, keepdims=True) if isinstance(x, Rounded) else 0.0
     winners = value_of(x) >= top - 2 * error
     tied = winners.sum(axes, keepdims=True)
-    return doubted(top, x, lambda: error), doubted(winners / tied, x, lambda: 1.0 * (winners & (tied > 1)))
+    return doubted(top, x, lambda: error), doubted(
+        winners / tied, x, lambda: np.where(winners & (tied > 1), in_full(1.0, x.shape), 0.0)
+    )
 
 
 class Pool(Windowed):
