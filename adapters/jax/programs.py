@@ -5,9 +5,11 @@ Each takes a block of models. Its loop takes arrays of a fixed length, and is to
 
 from collections.abc import Callable
 from functools import lru_cache, partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from dropbench.adapter import Batch, Trace
 
@@ -31,7 +33,12 @@ class Programs:
             partial(self._tiled, lambda weights, x: network.outputs(weights, x)[0]), compiler_options=FOR_FEW_CALLS
         )
         self.predict = jax.jit(partial(self._tiled, lambda weights, x: [network.infer(weights, x)]))
-        self.first_optimizer_state = jax.jit(network.for_a_block(network.first_optimizer_state))
+        self._first_state = jax.jit(network.for_a_block(network.first_optimizer_state))
+
+    def first_optimizer_state(self, weights: Tensors) -> Any:
+        """All of it starts at zero, so nothing need be compiled."""
+        shapes = self._first_state.eval_shape(weights)
+        return jax.device_put(jax.tree.map(lambda each: np.zeros(each.shape, each.dtype), shapes))
 
     def _train(self, state: State, batches: Batch, keys: Tensor, earlier: Tensor, steps: Tensor) -> tuple[State, Trace]:
         """It keeps the last step's trace, so that the steps that are checked are the very code that trains."""

@@ -20,7 +20,7 @@ from dropbench.study.data import Dataset
 
 ROUNDS = 9  # the fewest whose 95% interval for the median leaves out the best and the worst round
 QUICK_ROUNDS = 6  # the fewest that give a 95% interval
-ROUND_SECONDS = 0.03
+ROUND_SECONDS, QUICK_ROUND_SECONDS = 0.02, 0.01
 FEWEST_STEPS = 4  # in a call
 TAIL_PREDICTIONS = 108  # enough for a 99th percentile, even of a loop that is slow to predict
 
@@ -53,7 +53,7 @@ def time_variant(
 ) -> dict[str, Any]:
     """For each framework and loop, the time to build and each round's times."""
     model, control = study.models[variant], study.experiment.variants[variant].control
-    rounds, seconds = (QUICK_ROUNDS, ROUND_SECONDS / 3) if options.quick else (ROUNDS, ROUND_SECONDS)
+    rounds, seconds = (QUICK_ROUNDS, QUICK_ROUND_SECONDS) if options.quick else (ROUNDS, ROUND_SECONDS)
     setting = PrepareTiming(
         recipe=study.recipes[variant],
         control=study.recipes[control] if method.is_grid and control else None,
