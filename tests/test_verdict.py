@@ -60,6 +60,10 @@ def test_the_verdict_is_the_same_everywhere(jobs, optional, verdict, cause, caps
     assert (not red) == proven
 
 
+def test_a_failure_that_ended_the_checks_is_not_taken_for_a_network_without_dropout():
+    assert "Is dropout off at inference? Not checked." in str(folder_with([FAIL]))
+
+
 def test_diff_sees_a_check_that_has_vanished():
     old, new = folder_with([PASS, judged("seed", 0, 0)], name="old"), folder_with([PASS], name="new")
     assert dropbench.diff(old, new).to_numpy().tolist() == [["check", "mine v0 seed", "pass", "absent", "worse"]]

@@ -10,16 +10,14 @@ from dropbench.reporting.phrases import METRICS, Answer, counted, figures, liste
 from dropbench.reporting.ports import same_network_answer
 from dropbench.reporting.scripts import recipe_table, script_answers
 from dropbench.reporting.speed import speed_answers, speed_table
-from dropbench.results.tables import Results
+from dropbench.results.tables import Results, worst_status
 from dropbench.study.experiment import Experiment
-
-QUICK = "Quick run: training was cut to a twentieth of its epochs, so these are not the experiments' real scores."
 
 
 class Failure(NamedTuple):
     """A cause that stands between the results and the verdict "proven"."""
 
-    framework: str
+    owner: str
     status: str  # fail or skipped
     row: int  # of the evidence, in the table of checks
     cause: str
@@ -30,8 +28,23 @@ class Failure(NamedTuple):
     @property
     def title(self) -> str:
         if self.status == "fail":
-            return f"{self.framework} failed.".lstrip()
-        return f"Not proven for {self.framework}." if self.framework else "Not proven."
+            return f"{self.owner} failed.".lstrip()
+        return f"Not proven for {self.owner}." if self.owner else "Not proven."
+
+
+def quick_note(results: Results) -> str:
+    if not results.manifest.quick:
+        return ""
+    if results.manifest.kind == "time":
+        return "Quick run: the timed rounds were short, so these times are rough."
+    return "Quick run: training was cut to a twentieth of its epochs, so these are not the experiments' real scores."
+
+
+def checked(results: Results) -> pd.DataFrame:
+    """The checks, with `owner`: the framework that ran an experiment, or else the user's model or script."""
+    checks = results.checks
+    by_framework = bool(results.manifest.experiments) | (checks.experiment == "")
+    return checks.assign(owner=checks.framework.where(by_framework, checks.experiment), wanting=results.wanting)
 
 
 def verdict_line(results: Results) -> str:
@@ -49,17 +62,16 @@ def verdict_line(results: Results) -> str:
 
 
 def failures(results: Results) -> list[Failure]:
-    """One entry for each framework and cause, with the earliest evidence. Failures with a named cause come first."""
-    wanting = results.checks[results.wanting]
+    """One entry for each owner and cause, with the earliest evidence. Failures with a named cause come first."""
+    wanting = checked(results)[results.wanting]
     found = []
-    for (framework, status, cause), group in wanting.groupby(["framework", "status", "cause"], sort=False):
+    for (owner, status, cause), group in wanting.groupby(["owner", "status", "cause"], sort=False):
         first = next(group.sort_values("step", kind="stable").itertuples())
         place = [" ".join(dict.fromkeys((first.experiment, first.variant))).strip(), first.subject]
         place += ["" if pd.isna(first.step) else f"step {first.step}", first.where, figures(first)]
         evidence = f"{first.check}: " + ", ".join(filter(None, place))
-        subject = framework if results.manifest.experiments else first.experiment or framework
         said = sentence(cause), sentence(first.fix), evidence
-        found.append(Failure(subject, status, first.Index, *said, len(group) - 1))
+        found.append(Failure(owner, status, first.Index, *said, len(group) - 1))
     return sorted(found, key=lambda failure: (failure.status != "fail", not failure.fix))
 
 
@@ -71,14 +83,14 @@ def answers(results: Results) -> list[Answer]:
         return []
     if kind in ("port", "compare"):
         return [same_network_answer(results), _inference(results)]
-    checked = [_agreement(results), _inference(results)]
+    parity = [_agreement(results), _inference(results)]
     if kind == "verify":
-        return checked
+        return parity
     if kind == "time":
-        return [*speed_answers(results), *checked]
+        return [*speed_answers(results), *parity]
     effects = effects_answer(results)
     speed = speed_answers(results)
-    return [effects, *checked, *speed] if is_sweep(results) else [*checked, effects, *speed]
+    return [effects, *parity, *speed] if is_sweep(results) else [*parity, effects, *speed]
 
 
 def has_one_model(experiment: Experiment) -> bool:
@@ -119,31 +131,30 @@ def _agreement(results: Results) -> Answer:
     finding = f"{'it matches' if alone else names + ' match'} the reference at every step checked."
     if (checks.status == "pass").all() and not manifest.missing and "different" not in verdicts:
         return Answer(question, "good", f"Yes: {finding}", details)
-    return Answer(question, "open", f"Yes, with the limits below: {finding}", details)
+    return Answer(question, "open", f"Yes, within limits: {finding}", details)
 
 
 def _inference(results: Results) -> Answer:
-    checks, question = results.checks, "Is dropout off at inference?"
+    checks, question = checked(results), "Is dropout off at inference?"
     own = checks[checks.check.isin(INFERENCE_CHECKS)]
     if len(failed := own[own.status == "fail"]):
         shown = (failed.check == "inference_dropout") | failed.cause_id.str.contains("dropout_on_at_inference")
         headline = "No, not in" if shown.any() else "Predictions are not right in"
-        return Answer(question, "bad", f"{headline} {listed(failed.framework)}.", [sentence(failed.cause.iloc[0])])
-    unproven = results.unproven[results.unproven.check.isin(INFERENCE_CHECKS)]
-    if len(unproven):
-        return Answer(
-            question, "bad", f"Not proven in {listed(unproven.framework)}.", [sentence(unproven.cause.iloc[0])]
-        )
+        return Answer(question, "bad", f"{headline} {listed(failed.owner)}.", [sentence(failed.cause.iloc[0])])
+    if len(unproven := own[own.wanting]):
+        return Answer(question, "bad", f"Not proven in {listed(unproven.owner)}.", [sentence(unproven.cause.iloc[0])])
     shown = own[(own.check == "inference_dropout") & (own.status == "pass")]
-    unchecked = checks[(checks.check == "job") & ~checks.framework.isin(shown.framework)]
+    # A failure may have ended a job before it came to inference.
+    stopped = (checks.check == "job") | (checks.wanting & ~checks.owner.isin(own.owner))
+    unchecked = checks[stopped & ~checks.owner.isin(shown.owner)]
     if shown.empty:
         return Answer(question, "open", "Not checked." if len(unchecked) else "There is no dropout to check.", [])
     details = ["Dropout layers return their input bit for bit, and predictions repeat exactly."]
     if results.manifest.kind in ("port", "compare"):
         details = ["No dropout layer acts at inference, and predictions repeat exactly."]
     if len(unchecked):
-        details.append(f"Not checked in {listed(unchecked.framework)}.")
-    return Answer(question, "open" if len(unchecked) else "good", f"Yes, in {listed(shown.framework)}.", details)
+        details.append(f"Not checked in {listed(unchecked.owner)}.")
+    return Answer(question, "open" if len(unchecked) else "good", f"Yes, in {listed(shown.owner)}.", details)
 
 
 def summary_table(results: Results) -> list[list[str]]:
@@ -151,8 +162,9 @@ def summary_table(results: Results) -> list[list[str]]:
     if results.manifest.scripts:
         return recipe_table(results)
     if results.manifest.kind in ("port", "compare"):
-        shown = results.checks[["experiment", "check", "status"]].to_numpy().tolist()
-        return [["model", "check", "status"], *shown]
+        statuses = results.checks.groupby(["check", "experiment"], sort=False).status.agg(worst_status)
+        models, names = results.checks.experiment.unique(), results.checks.check.unique()
+        return [["check", *models], *([name, *(statuses.get((name, each), "") for each in models)] for name in names)]
     if results.manifest.kind == "defaults":
         return [["setting", *results.defaults], *results.defaults.reset_index().to_numpy().tolist()]
     if results.manifest.kind == "time":

@@ -36,7 +36,7 @@ def markdown(results: Results) -> str:
     manifest = results.manifest
     lines = [f"## dropbench {manifest.kind}: {answers.verdict_line(results)}", ""]
     if manifest.quick:
-        lines += [f"> {answers.QUICK}", ""]
+        lines += [f"> {answers.quick_note(results)}", ""]
     for failure in answers.failures(results):
         text = _plain(f"{failure.cause} {failure.fix} ({failure.evidence})")
         lines += [f"**{_plain(failure.title)}** {text}", ""]

@@ -39,7 +39,7 @@ class Line(NamedTuple):
     """One kind of check, in the grid of checks."""
 
     name: str
-    statuses: list[str | None]  # the worst in each framework
+    statuses: list[str | None]  # the worst of each owner
     wanting: list[Any]  # its rows that failed or are not proven
     others: list[Any]
 
@@ -144,23 +144,24 @@ def _shared(results: Results) -> dict[str, Any]:
         "answers": answers.answers(results),
         "failures": answers.failures(results),
         "summary": answers.summary_table(results),
-        "quick": answers.QUICK,
+        "quick": answers.quick_note(results),
         "verdict": answers.verdict_line(results),
     }
 
 
 def _grid(results: Results) -> dict[str, Any]:
     """What failed comes first, then what is not proven, then the rest in the order in which they are described."""
-    checks = results.checks.assign(wanting=results.wanting)
+    checks = answers.checked(results)
     checks = checks.sort_values("status", key=lambda status: -status.map(SEVERITY.index), kind="stable")
-    frameworks = [name for name in dict.fromkeys([*results.manifest.frameworks, *checks.framework]) if name]
+    named = results.manifest.frameworks if results.manifest.experiments else ()
+    owners = [name for name in dict.fromkeys([*named, *checks.owner.sort_index()]) if name]
     lines = []
     for name in dict.fromkeys([*checks.check[checks.wanting], *DESCRIPTIONS, *SCRIPT_CHECKS, *checks.check]):
         if len(own := checks[checks.check == name]):
-            statuses = own.groupby("framework").status.agg(worst_status)
+            statuses = own.groupby("owner").status.agg(worst_status)
             wanting, others = (list(rows.itertuples()) for rows in (own[own.wanting], own[~own.wanting]))
-            lines.append(Line(name, [statuses.get(each) for each in frameworks], wanting, others))
-    return {"frameworks": frameworks, "lines": lines}
+            lines.append(Line(name, [statuses.get(each) for each in owners], wanting, others))
+    return {"owners": owners, "lines": lines}
 
 
 def _matrices(results: Results, experiment: str) -> list[dict[str, Any]]:

@@ -56,4 +56,6 @@ def seconds(value: float) -> str:
 def figures(check: Any) -> str:
     if pd.isna(check.measured) or pd.isna(check.limit):
         return ""
+    if check.limit == 0 and check.measured in (0, 1):  # it holds or it does not, as the status says
+        return ""
     return f"{check.measured:.3g} against a limit of {check.limit:.3g}"

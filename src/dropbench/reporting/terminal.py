@@ -48,7 +48,7 @@ def _closing(results: Results) -> Iterator[Text]:
         for framework, reason in results.manifest.missing.items():
             yield Text.assemble((f"{framework} did not run: ", "yellow"), reason)
     if results.manifest.quick:
-        yield Text(answers.QUICK, "yellow")
+        yield Text(answers.quick_note(results), "yellow")
     yield Text(answers.verdict_line(results), "bold green" if results.ok else "bold red")
     yield Text(f"Report: {results.folder / 'report.html'}")
 
