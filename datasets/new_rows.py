@@ -77,7 +77,7 @@ def _with_known_names(table: pd.DataFrame, encoding: Encoding) -> pd.DataFrame:
                 f"the model needs the column {some(list(map(repr, missing)))}; there are only {some(list(table), 40)}"
             )
         return table
-    without_target = [name for name in encoding.header if name != encoding.target]
+    without_target = [name for name in encoding.header if name not in encoding.targets]
     for names in (encoding.header, without_target, needed):
         if len(names) == table.shape[1]:
             return table.set_axis(list(names), axis=1)

@@ -42,7 +42,9 @@ class Table:
         self.table.attrs = {}  # pandas copies them at every step
         if data.test:
             self.train_rows, self.table = len(self.table), pd.concat([self.table, self._test()], ignore_index=True)
-        self.target = self._named(data.target, "target") if data.target else self.table.columns[-1]
+        wanted = [data.target] if isinstance(data.target, str) else data.target or []
+        self.targets = list(dict.fromkeys(self._named(name, "target") for name in wanted if name))
+        self.targets = self.targets or [self.table.columns[-1]]
         self.group = self._named(data.group, "group") if data.group else None
         self.time = self._named(data.time, "time") if data.time else None
         self.wishes = features.Wishes(
@@ -54,8 +56,8 @@ class Table:
         self.read = {self._named(name, "ignore"): features.Read("left out as asked") for name in data.ignore}
         if self.group and self.time:
             raise UsageError("--group and --time ask for different folds; give one of them")
-        if self.target in (*self.read, self.group, self.time):
-            raise UsageError(f"{self.target!r} is the target, so it cannot also be ignored, or be the group or time")
+        if both := [name for name in self.targets if name in (*self.read, self.group, self.time)]:
+            raise UsageError(f"{both[0]!r} is the target, so it cannot also be ignored, or be the group or time")
 
     def dataset(self) -> Dataset:
         target = self._target()
@@ -87,7 +89,7 @@ class Table:
                 features=tuple(kinds),
                 header=tuple(self.table),
                 named=self.wishes.named,
-                target=self.target,
+                targets=tuple(self.targets),
                 separator=self.facts.get("separator"),
                 decimal=self.decimal,
             ),
@@ -118,23 +120,38 @@ class Table:
 
     def _target(self) -> Target:
         """The target of the rows that have a usable one. The others leave the table."""
-        name, column = self.target, self.table[self.target]
-        task = "classification" if name in self.wishes.categorical else self.data.task
+        found, each_usable = zip(*map(self._one_target, self.targets), strict=True)
+        target, usable = found[0], np.all(each_usable, axis=0)
+        if len(found) > 1:
+            target = Target(np.column_stack([each.y for each in found]))
+        if not usable.any():
+            raise UsageError("no row has all of the targets; give fewer")
+        self.table = self.table[usable]
+        self.train_rows = self.train_rows and int(usable[: self.train_rows].sum())
+        return target._replace(y=target.y[usable])
+
+    def _one_target(self, name: str) -> tuple[Target, Array]:
+        column, task = self.table[name], "classification" if name in self.wishes.categorical else self.data.task
+        if len(self.targets) > 1:
+            if (
+                task not in (None, "regression")
+                or columns.numbers(name, column, self.decimal, columns.unit_of(column)) is None
+            ):
+                raise UsageError(f"several targets must all be quantities, and {name!r} has classes; give one target")
+            task = "regression"
         target = read_target(name, column, task, self.decimal, name in self.wishes.keep, "typed" in self.facts)
         self.read[name], usable = features.Read("the target"), target.known
         if not usable.all():
             has_na = target.classes and (columns.as_text(column[~usable]) == "NA").any()
             hint = f" If NA is a class, give --keep {name}." if has_na else ""
-            self.notes.append(f"Rows left out, as they have no target: {np.count_nonzero(~usable):,}.{hint}")
+            self.notes.append(f"Rows left out, as they have no {name!r}: {np.count_nonzero(~usable):,}.{hint}")
         if not target.classes:
             wild = pitfalls.is_wild(target.y, *pitfalls.usual_range(target.y, WILD_TARGET))
             if wild.any():
                 where = data_rows(column.index[wild])
                 self.warnings.append(f"The target {name!r} is far from all its other values in {where}: left out.")
                 usable &= ~wild
-        self.table = self.table[usable]
-        self.train_rows = self.train_rows and int(usable[: self.train_rows].sum())
-        return target._replace(y=target.y[usable])
+        return target, usable
 
     def _read_columns(self) -> Array | None:
         """Fills in `read`, and gives the rows' times if they have any."""
@@ -182,7 +199,9 @@ class Table:
         distinct = np.arange(len(target.y)) if copies is None else np.unique(copies, return_index=True)[1]
         sample = distinct[pitfalls.leak_sample(len(distinct))]
         leaks = [
-            name for name in used if pitfalls.gives_away(used[name].values, target.y, bool(target.classes), sample)
+            name
+            for name, read in used.items()
+            if any(pitfalls.gives_away(read.values, y, bool(target.classes), sample) for y in np.atleast_2d(target.y.T))
         ]
         if leaks:
             self.warnings.append(
@@ -238,7 +257,7 @@ class Table:
         hint = " (see --task)" if target.could_be_either else ""
         self.notes[:0] = [
             f"{len(y):,} rows and {x.shape[1]:,} features.",
-            f"The target is {self.target!r}: {task}{hint}.",
+            f"The target is {some(list(map(repr, self.targets)))}: {task}{hint}.",
         ]
         if gaps := np.count_nonzero(np.isnan(x)):
             self.notes.append(f"Missing numbers, each filled with its training fold's mean: {gaps:,}.")

@@ -38,9 +38,11 @@ class Evaluation:
         for scores, y, counted in self._scored(network):
             shifted = scores if thresholds is None else scores - thresholds[:, None, None]
             predicted.append(np.array(predictions(task, shifted)))
-            right = predicted[-1] == y.reshape(y.shape[:2])
             sums[:, :1] += row_losses(task, scores, y)[:, None] @ counted
-            sums[:, 1:] += np.nan if task == "regression" else right[:, None] @ counted
+            if task == "regression":
+                sums[:, 1:] = np.nan
+            else:
+                sums[:, 1:] += (predicted[-1] == y.reshape(y.shape[:2]))[:, None] @ counted
         return (sums / self.sizes).swapaxes(1, 2).reshape(len(self.rows), -1), predicted
 
     def scores(self, network: Adapter) -> Array:

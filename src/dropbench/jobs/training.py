@@ -188,8 +188,8 @@ def _by_row(feed: Feed, scores: Array) -> dict[str, Array]:
 
 def _entry(data: Dataset, member: Member, summary: Array) -> dict[str, Any]:
     y = data.y[member.train]
-    trivial = np.bincount(y).argmax() if data.classes else y.mean()  # a guess from the training targets alone
-    facts = {"repeat": member.repeat, "fold": member.fold, "test_rows": len(member.test), "trivial": float(trivial)}
+    trivial = np.bincount(y).argmax() if data.classes else y.mean(0)  # a guess from the training targets alone
+    facts = {"repeat": member.repeat, "fold": member.fold, "test_rows": len(member.test), "trivial": trivial.tolist()}
     return facts | dict(zip(CURVE_COLUMNS, summary.tolist(), strict=True))
 
 

@@ -75,10 +75,13 @@ class KeptModel:
         if samples is not None and not (isinstance(samples, int) and 2 <= samples <= MAX_SAMPLES):
             raise UsageError(f"--samples: give a number from 2 to {MAX_SAMPLES:,}, such as 50")
         if samples and not self.calibration:
-            raise UsageError("--samples needs dropout, and no variant of this sweep has any")
+            raise UsageError("--samples needs a sweep with one target, and a variant that has dropout")
         x, columns = self._features(rows, **reading)
         predicted = self.fitted.predicted(scores := self.fitted.scores(x))
-        columns["prediction"] = self._labelled(predicted)
+        if predicted.ndim > 1:
+            columns |= {f"prediction_{name}": own for name, own in zip(self.encoding.targets, predicted.T, strict=True)}
+        else:
+            columns["prediction"] = self._labelled(predicted)
         if self.class_names:
             names = [f"probability_{name}" for name in self.class_names]
             columns |= dict(zip(names, self.fitted.probabilities(scores).T, strict=True))

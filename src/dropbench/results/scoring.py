@@ -43,10 +43,13 @@ def kappa(confusion: Array) -> float:
     return float((agreed - by_chance) / (1 - by_chance)) if by_chance < 1 else np.nan
 
 
-def row_scores(metric: Metric, y: Array, predicted: Array | float, variance: float) -> Array:
-    """A number for each row whose mean is the metric. R² is taken against the `variance` of all the data's targets."""
+def row_scores(metric: Metric, y: Array, predicted: Array | float, variance: Array | float) -> Array:
+    """A number for each row whose mean is the metric.
+
+    R² is taken against the `variance` over all the data's rows. Of several targets, it is their mean.
+    """
     if metric == "r2":
-        return 1 - np.square(predicted - y) / variance
+        return 1 - (np.square(predicted - y) / variance).reshape(len(y), -1).mean(1)
     if metric == "accuracy":
         return np.equal(predicted, y).astype(float)
     counts = np.bincount(y)
@@ -82,13 +85,15 @@ def _alike(folds: Array, others: Array) -> bool:
     return len(np.unique(folds + 1j * others)) == len(np.unique(folds))
 
 
-def _aspects(metric: Metric, y: Array, variance: float, trivial: float, own: dict, last: dict) -> dict[Aspect, Array]:
+def _aspects(
+    metric: Metric, y: Array, variance: Array | float, trivial: Any, own: dict, last: dict
+) -> dict[Aspect, Array]:
     """`own` and `last` are what one model gave for each row, at its best epoch and after its last."""
 
     def scored(found: dict[str, Array]) -> Array:
         return found[metric] if metric in found else row_scores(metric, y, found["predicted"], variance)
 
-    guess = {"predicted": np.full(len(y), trivial), "roc_auc": np.full(len(y), 0.5), "log_loss": own.get("guess", y)}
+    guess = {"predicted": np.full(y.shape, trivial), "roc_auc": np.full(len(y), 0.5), "log_loss": own.get("guess", y)}
     aspects: dict[Aspect, Array] = {"metric": scored(own), "guess": scored(guess)}
     if last:
         aspects["unstopped"] = scored(last)
@@ -116,7 +121,7 @@ def _figures(y: Array, own: dict[str, Array], aspects: dict[Aspect, Array], matr
 def score_models(stored: Stored) -> Scored:
     manifest, rows = stored.manifest, []
     targets = {name: stored.data(name)["y"] for name, _ in stored.networks}
-    variances = {name: float(y.var(dtype=float)) for name, y in targets.items()}
+    variances = {name: y.var(0, dtype=float) for name, y in targets.items()}
     tables: dict[Key, Table] = {}
     matrices: dict[Key, Any] = defaultdict(int)
     for key, stack, wanted in stored.stacks("tested", "predicted", "by_row", "unstopped", "seconds", "host"):

@@ -29,6 +29,8 @@ def refit_jobs(folder: Path, studies: list[Study], frameworks: list[Framework]) 
         return []
     framework = next(each for each in frameworks if each.label == choice.framework)
     jobs = []
+    if study.data.y.ndim > 1:  # uncertainty is calibrated for one target
+        choice = choice._replace(sampler=None)
     for variant in dict.fromkeys([choice.winner, choice.sampler or choice.winner]):
         epochs, model = results.comparisons.best_epoch(name, variant), study.models[variant]
         entry = study.entry("refit", variant, framework.label).replace(reusable=False)
@@ -52,7 +54,6 @@ def _job(results: Results, study: Study, choice: Choice, variant: str) -> Refit:
 
 def _calibration(results: Results, study: Study, choice: Choice) -> Calibration:
     """The first repeat's models do to their test rows what `predict --samples` does to new ones."""
-
     data, splits = study.data, study.splits
     folds = min(splits.folds, CALIBRATION_FOLDS)
 

@@ -18,7 +18,7 @@ MAX_ROWS, MAX_VALUES, MAX_CLASSES = 10_000_000, 500_000_000, 1000
 
 class Dataset(Frozen):
     x: Array  # (rows, features); NaN marks a missing value, and needs `standardize`
-    y: Array  # class numbers, or the values to predict
+    y: Array  # class numbers, or the values to predict; of several targets, (rows, targets)
     classes: tuple[str, ...] = ()  # none for regression
     unit: float = 1.0  # x is multiplied by this as it is batched, so that pixels can stay bytes
     standardize: bool = False  # centre and scale features, and a regression target, on each training fold

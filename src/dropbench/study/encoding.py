@@ -44,7 +44,7 @@ class Encoding(Frozen):
     features: tuple[Feature, ...] = ()
     header: tuple[str, ...] = ()  # all of its columns, in order
     named: bool = True  # whether the file named them
-    target: str = ""
+    targets: tuple[str, ...] = ()
     separator: str | None = None
     decimal: str | None = None
     # Of images:

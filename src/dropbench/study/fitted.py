@@ -57,7 +57,7 @@ class Fitted(Frozen):
     def predicted(self, scores: Array) -> Array:
         """Class numbers, or quantities in the target's units."""
         if self.model.task == "regression":
-            return scores[:, 0] / self.scaling["y_scale"] + self.scaling["y_shift"]
+            return predictions("regression", scores) / self.scaling["y_scale"] + self.scaling["y_shift"]
         return predictions(self.model.task, scores - self.threshold).astype(int)
 
     def probabilities(self, scores: Array) -> Array:

@@ -115,7 +115,9 @@ class Splits:
             return folds.latest(data.times[train], size)
         kinds = (ids[train] for ids in (data.groups, data.copies) if ids is not None)
         units = next((ids for ids in kinds if np.ptp(ids) > 0), train)
-        return folds.some_units(units, data.y[train], size, generator(self.seed, Stream.SPLIT, *place))
+        return folds.some_units(
+            units, data.y[train].reshape(len(train), -1)[:, 0], size, generator(self.seed, Stream.SPLIT, *place)
+        )
 
     def _assign(self, repeat: int) -> Array:
         if self.split.by_time:
@@ -131,7 +133,7 @@ class Splits:
         scaling = {"x_shift": mean.astype(np.float32), "x_scale": scale.astype(np.float32)}
         if not self.data.classes:
             y = self.data.y[train].astype(float)
-            scaling |= {"y_shift": np.array(y.mean()), "y_scale": np.array(1 / y.std() if np.ptp(y) else 1.0)}
+            scaling |= {"y_shift": np.array(y.mean(0)), "y_scale": np.array(1 / np.where(np.ptp(y, 0), y.std(0), 1))}
         return scaling
 
     def _at_least_usual(self, mean: Array, deviation: Array) -> Array:

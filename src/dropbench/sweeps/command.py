@@ -62,10 +62,14 @@ def sweep(
     variants = _variants(_values(rates), _values(placement), changes)
     if target is not None and np.ndim(target) == 0:
         reading["target"], target = str(target), None
+    elif _names_columns(target, data):
+        reading["target"], target = target[0] if len(target) == 1 else target, None
     with TemporaryDirectory() as scratch:
         # Data from memory is saved beside the results, so that the experiment can be run again.
         for field, given, y in (("path", data, target), ("test", reading.pop("test", None), None)):
             if isinstance(given, str | Path):
+                if y is not None:
+                    raise UsageError("beside a file, the target is the name of a column, and not an array")
                 reading[field] = str(located(Path(), str(given)))
             elif given is not None:
                 reading[field] = name = "data.parquet" if field == "path" else "test.parquet"
@@ -84,6 +88,15 @@ def sweep(
     request = Request("sweep", ["run", "experiment.toml"], [experiment], parsed, data=dataset, files=files)
     with executed(request) as folder:
         return write_report(folder)
+
+
+def _names_columns(target: Any, data: Any) -> bool:
+    """A list beside a file names its columns. Beside a DataFrame, it does so unless it has a label for each row."""
+    if not isinstance(target, list | tuple):
+        return False
+    return isinstance(data, str | Path) or (
+        isinstance(data, pd.DataFrame) and len(target) != len(data) and set(target) <= set(data)
+    )
 
 
 def _values(given: Values) -> list[Any]:
