@@ -4,7 +4,7 @@ import numpy as np
 from specs import Choices
 
 
-def randomize(block, seed, *shapes):
+def randomize(block, seed, *shapes, gain=1):
     """Weights and statistics that keep the values near a size of 1."""
     import mxnet as mx
 
@@ -18,7 +18,7 @@ def randomize(block, seed, *shapes):
         if name.endswith(("var", "gamma")):
             values = random.uniform(0.6, 1.4, shape)
         else:
-            values = random.normal(0, np.prod(shape[1:]) ** -0.5 if len(shape) > 1 else 0.2, shape)
+            values = random.normal(0, gain * np.prod(shape[1:]) ** -0.5 if len(shape) > 1 else 0.2, shape)
         parameter.set_data(mx.nd.array(values))
     return block
 
@@ -172,3 +172,79 @@ def random_model(seed):
     arrays = {name: each.data() for name, each in model.collect_params().items()}
     module.set_params(arrays, arrays, allow_extra=True)
     return module, shapes
+
+
+def export_zoo(name, prefix, x):
+    """Saves one of Gluon's own networks with random weights and statistics, and gives its outputs for `x`."""
+    import mxnet as mx
+    from mxnet.gluon.model_zoo import vision
+
+    network = randomize(vision.get_model(name), 0, x.shape[1:], gain=1.3)
+    network.hybridize()
+    outputs = network(mx.nd.array(x)).asnumpy()
+    network.export(prefix)
+    return outputs
+
+
+def _names():
+    import mxnet as mx
+
+    return {"mx": mx, "sym": mx.sym, "nd": mx.nd, "nn": mx.gluon.nn, "data": mx.sym.var("data")}
+
+
+def save_symbol(text, prefix, **shapes):
+    """Saves the symbol that `text` builds from `data`, as a module's checkpoint with random weights."""
+    import mxnet as mx
+
+    with mx.name.NameManager():
+        symbol = eval(text, _names())
+    executor = symbol.simple_bind(mx.cpu(), **{name: (2, *shape) for name, shape in shapes.items()})
+    random = np.random.default_rng(0)
+
+    def drawn(arrays):
+        own = {name: each.shape for name, each in arrays.items() if name not in shapes and "label" not in name}
+        lowest = {name: 0.5 if name.endswith("var") else -0.7 for name in own}
+        return {name: mx.nd.array(random.uniform(lowest[name], 0.9, shape)) for name, shape in own.items()}
+
+    mx.model.save_checkpoint(prefix, 1, symbol, drawn(executor.arg_dict), drawn(executor.aux_dict))
+
+
+def predict_checkpoint(prefix, x):
+    """As MXNet's own users do."""
+    import mxnet as mx
+
+    module = mx.mod.Module.load(prefix, 1, label_names=None)
+    module.bind([("data", x.shape)], for_training=False)
+    module.forward(mx.io.DataBatch([mx.nd.array(x)]))
+    return [each.asnumpy() for each in module.get_outputs()]
+
+
+def save_block(file, name, weights, x):
+    """Saves random parameters for a class in a file, and gives its outputs for `x`."""
+    import runpy
+
+    import mxnet as mx
+
+    block = randomize(runpy.run_path(file)[name](), 0, x.shape[1:])
+    block.save_parameters(weights)
+    return block(mx.nd.array(x)).asnumpy()
+
+
+def run_port(framework, folder, *inputs):
+    """The outputs of a written model.py, with nothing but its framework."""
+    import runpy
+
+    model = runpy.run_path(f"{folder}/model.py")["load"]()
+    if framework == "torch":
+        import torch
+
+        with torch.no_grad():
+            found = model(*map(torch.from_numpy, inputs))
+    elif framework == "keras":
+        found = model(inputs[0] if len(inputs) == 1 else list(inputs))
+    else:
+        import mxnet as mx
+
+        found = model(*(mx.nd.array(each, dtype=each.dtype) for each in inputs))
+    listed = found if isinstance(found, list | tuple) else [found]
+    return [each.asnumpy() if framework == "mxnet" else each.numpy() for each in listed]

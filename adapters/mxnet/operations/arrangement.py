@@ -35,7 +35,12 @@ def _reshape(layer: Reshape, site: Site) -> Code:
     return inline(f"F.reshape({{0}}, {(0, *layer.shape)})")
 
 
-@READERS.reads("Flatten", "Reshape", "reshape_like", "expand_dims", "squeeze")
+@READERS.reads("Flatten")
+def _read_flatten(y: Value, x: Value) -> Read:
+    return read(x, Flatten())
+
+
+@READERS.reads("Reshape", "reshape_like", "expand_dims", "squeeze")
 def _read_reshape(
     y: Value,
     x: Value,
