@@ -117,7 +117,7 @@ class JaxAdapter(Adapter):
     def _infer(self, program: Callable[..., Any], x: Array, values_a_row: int, transposed: bool = False) -> list[Array]:
         x = self._with_models(x)
         rows, size = x.shape[1], self.network.block
-        tile, room = (1, 1) if rows == 1 else (self.network.tile, self._room(self.network.tile * values_a_row))
+        tile, room = (1, 1) if rows == size == 1 else (self.network.tile, self._room(self.network.tile * values_a_row))
         tiles = self._buffer("tiles", (room, size, tile, self.model.inputs), x.dtype)
         found = []
         for state, block in zip(self.states, self.blocks, strict=True):

@@ -56,7 +56,7 @@ class PlainLoop(Loop, KerasAdapter):
 
 
 class CompiledLoop(PlainLoop):
-    how = "the same, with jit_compile=True and steps_per_execution=32"
+    how = "fit and predict, with jit_compile=True and steps_per_execution=32"
     switches: ClassVar[dict[str, Any]] = {"jit_compile": True, "steps_per_execution": 32}
 
     @classmethod

@@ -84,7 +84,7 @@ class PlainLoop(Loop, MXNetAdapter):
 
 
 class CompiledLoop(PlainLoop):
-    how = "the same, after hybridize(static_alloc=True, static_shape=True)"
+    how = "Gluon after hybridize, with static_alloc and static_shape"
     operators = sym
 
     def __init__(self, model: Model, weights: Weights, seed: int) -> None:

@@ -52,7 +52,7 @@ class PlainLoop(Loop, TorchAdapter):
 
 
 class CompiledLoop(PlainLoop):
-    how = "the same loop, on torch.compile(model)"
+    how = "an eager loop on torch.compile(model)"
     options: ClassVar[dict] = {"compile_threads": 1}
 
     def __init__(self, model: Model, weights: Weights, seed: int) -> None:

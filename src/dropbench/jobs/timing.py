@@ -70,7 +70,7 @@ class Timed:
 
     def step_seconds(self, budget: float) -> float:
         steps = len(self.batches.x)
-        whole = float(np.mean([*_within(budget, self._epoch, self.batches)]))
+        whole = float(np.median([*_within(budget, self._epoch, self.batches)]))
         if steps == self.steps_per_epoch or not (isinstance(self.network, Loop) and self.network.epochs_cost_time):
             return whole / steps
         # The epoch was cut short, so what it costs besides its steps is spread over the steps of a real one.
@@ -81,7 +81,7 @@ class Timed:
     def inference(self, budget: float, predictions: int) -> dict[str, Any]:
         if self.rows is None:
             return {}
-        row = float(np.mean([*_within(budget, self._prediction, self.rows)])) / len(self.rows)
+        row = float(np.median([*_within(budget, self._prediction, self.rows)])) / len(self.rows)
         latencies = [self._prediction(self.rows[:1]) for _ in range(predictions)]
         while len(latencies) <= MOST_PREDICTIONS and sum(latencies) < budget:
             latencies.append(self._prediction(self.rows[:1]))

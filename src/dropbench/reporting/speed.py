@@ -44,8 +44,8 @@ def named_timings(results: Results) -> pd.DataFrame:
 
 
 def leading_loop(table: pd.DataFrame) -> str:
-    """The one that users would write, unless more frameworks can be compared in another."""
-    return max(LOOPS, key=lambda loop: table.framework[table.loop == loop].nunique())
+    """The one that users would write, unless frameworks can be compared only in another."""
+    return max(LOOPS, key=lambda loop: min(2, table.framework[table.loop == loop].nunique()))
 
 
 def winner(rivals: pd.DataFrame, measure: Measure) -> str | None:
@@ -143,17 +143,18 @@ def _grid_details(table: pd.DataFrame, leading: str) -> Iterator[str]:
             yield from _run_details(own)
             continue
         changes = [*_changes(own, "width", "batch"), *_changes(own, "batch", "width")]
-        clear = {name for name in _winners(own, TRAINING).values() if name}
+        winners = _winners(own, TRAINING)
+        text = f"In {loop} loops, {_wins(winners, TRAINING, is_grid=True)}."
         if changes:
-            yield f"In {loop} loops, the fastest to train changes {'; '.join(changes)}."
-        elif len(clear) == 1:
-            yield f"In {loop} loops, {_wins(_winners(own, TRAINING), TRAINING, True)}, and the winner never changes."
-        else:
-            yield f"In {loop} loops, {_wins(_winners(own, TRAINING), TRAINING, True)}."
+            text += f" The winner changes {'; '.join(changes)}."
+        if undecided := [network for network, name in winners.items() if not name]:
+            text += f" It is too close to call at {'; '.join(undecided)}." if len(undecided) < len(winners) else ""
+        yield text
     own = table[table.loop == leading]
-    for network, rivals in own[own.batch == own.batch.min()].groupby("network", sort=False):
-        where = network.split(",")[0] if rivals.width.nunique() and own.width.nunique() > 1 else "this width"
-        yield f"At {where}, in a {leading} loop, {_ranking(rivals, INFERENCE)}."
+    for width, rivals in own[own.batch == own.batch.min()].groupby("width", dropna=False):
+        if own.network.nunique() > 1:
+            where = "" if pd.isna(width) else f" at width {width}"
+            yield f"In {leading} loops{where}, {_ranking(rivals, INFERENCE)}."
 
 
 def _changes(table: pd.DataFrame, along: str, fixed: str) -> Iterator[str]:
@@ -178,7 +179,7 @@ def _how_to_write_it(table: pd.DataFrame) -> Iterator[Answer]:
     for (framework, loop), own in others.groupby(["framework", "loop"], sort=False):
         gains, after = own.plain_seconds / own.step_seconds, own.pays_after_steps[np.isfinite(own.pays_after_steps)]
         where = "" if len(after) == len(own) else f" at {len(after)} of {len(own)} sizes,"
-        when = f"after {_span(after, steps)} steps" if after.any() else "from the first step"
+        when = f"after {_span(after.clip(lower=1), steps)} steps" if (after > 1).any() else "from the first step"
         verdict = f"It pays{where} {when}" if len(after) else "It never clearly pays"
         details.append(
             f"{framework}, {loop} ({own.how.iloc[0]}): {_span(gains, times)} as many steps a second as the plain loop. "
@@ -219,5 +220,6 @@ def _left_out(results: Results) -> list[str]:
     for (framework, loop), reason in not_timed(results.stored).items():
         reasons.setdefault((framework, reason), []).append(loop)
     return lines + [
-        f"Not timed in {name}: the {listed(loops)} loop, as {why}." for (name, why), loops in reasons.items()
+        f"Not timed in {name}: the {listed(loops)} loop{'s' if loops[1:] else ''}, as {why}."
+        for (name, why), loops in reasons.items()
     ]
