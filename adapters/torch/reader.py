@@ -79,13 +79,15 @@ class TorchModel(Original):
             raise
         except Exception as error:
             raise UsageError(f"it must run on any number of rows, in both modes: {brief(error)}") from None
-        if (layer := _departure(inference.model, training.model)) is None:
+        if (layer := _departure(inference.model, training.model)) is not None:
+            obstacles.append(Remark(layer=layer, what="training takes another way than inference here", in_training=True))
+        elif any(each.in_training for each in training.obstacles):
+            obstacles += training.obstacles
+        elif not all(map(np.array_equal, inference.weights.values(), training.weights.values())):
+            obstacles.append(Remark(layer="", what="it uses other weights in training", in_training=True))
+        else:
             network = training
             obstacles += training.obstacles
-        else:
-            obstacles.append(
-                Remark(layer=layer, what="training takes another way than inference here", in_training=True)
-            )
         if self.changes_itself:
             obstacles.append(Remark(layer="", what="a call changes its own parameters", in_training=True))
         if shapes is None:

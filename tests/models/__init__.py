@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 from pathlib import Path
+from threading import Lock
 from unittest.mock import patch
 
 from dropbench.execution.job import Host, Job
@@ -12,6 +13,7 @@ from dropbench.worker import load_adapter
 
 HOSTS = {}
 DEFAULTS = {}
+ONE_AT_A_TIME = Lock()
 
 
 def _run_job(framework, key, message):
@@ -36,7 +38,8 @@ def warm(inside):
 
         def in_worker(self, source, job):
             framework = self.framework(source).target
-            answer = inside(framework, _run_job, framework, source.key, pack(job.as_message()))
+            with ONE_AT_A_TIME:
+                answer = inside(framework, _run_job, framework, source.key, pack(job.as_message()))
             return job.read_outcome(unpack(answer)["result"])
 
     with patch.object(commands, "Workers", Warm):

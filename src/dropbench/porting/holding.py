@@ -58,7 +58,12 @@ class Holding:
         self._gather_more(max(rows, fewest))
         if self.trains:
             self._gather_masks()
-        return list(self._verdicts())
+        # After a failure no more evidence is gathered, and the want of it is no news.
+        return [each for each in self._verdicts() if not (self._has_failed and each.cause_id == "too_weak")]
+
+    @property
+    def _has_failed(self) -> bool:
+        return self.judge.failed or any(check.status == "fail" for check in self.found)
 
     def _rows(self, count: int) -> Array:
         self.steps += 1
@@ -147,7 +152,7 @@ class Holding:
     def _gather_masks(self) -> None:
         rows = rows_within(MASK_VALUES, self.network, 3, 128)
         for _ in range(rows_within(30 * MASK_VALUES / rows, self.network, 1, MASK_STEPS)):
-            if self.judge.failed or self.found[-1].status == "fail" or not self.judge.masks.lacking(FEWEST):
+            if self._has_failed or not self.judge.masks.lacking(FEWEST):
                 return
             self.tick()
             self._train(self._rows(rows), judged_too=False)
