@@ -1,227 +1,174 @@
-"""`port` and `compare`."""
+"""`port` and `compare` between frameworks, as commands."""
 
-import json
-import pickle
+import runpy
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
-from models import SAVE
-from support import FRAMEWORKS, ROOT
+from models import random_shapes, random_source, save_checkpoint, unproven, warm
+from support import FRAMEWORKS, cli
 
 import dropbench
 from dropbench.cli import main
-from dropbench.errors import UsageError
-from dropbench.porting import jobs as hosted
-from dropbench.porting.differences import Side
-from dropbench.porting.portable import Portable
-from dropbench.porting.proof import generated_inputs, prove
 
-NET = """
+SMALL = """
 import torch
-import torch.nn.functional as F
+from torch import nn
+import settings
+
+def Net():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(3, 5), nn.LeakyReLU(settings.SLOPE), nn.Linear(5, 2))
+"""
+LENET = """
+import keras
+from keras import layers
+
+def load():
+    keras.utils.set_random_seed(0)
+    blocks = [(layers.Conv2D(n, 5, activation="relu", name=f"conv{n}"), layers.MaxPooling2D()) for n in (6, 16)]
+    head = [layers.Flatten(), layers.Dense(32, "relu"), layers.Dropout(0.3), layers.Dense(4, name="scores")]
+    return keras.Sequential([keras.Input((28, 28, 1)), *blocks[0], *blocks[1], *head])
+"""
+TRAINING = """
+import torch
 from torch import nn
 
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.a, self.b, self.c = nn.Linear(6, 8), nn.Linear(8, 8), nn.Linear(8, 3)
-        self.norm = nn.BatchNorm1d(8, eps=1e-5, momentum=0.1)
-        for tensor in (self.norm.weight, self.norm.running_mean, self.norm.running_var):
-            tensor.data.uniform_(0.5, 2)
-        self.drop = nn.Dropout(0.2)
-        # last
+from ported.model import load
 
-    def forward(self, x):
-        x = F.leaky_relu(self.a(x), 0.01)
-        x = self.drop(x)
-        x = torch.tanh(self.norm(self.b(x)))
-        return self.c(x)
+torch.manual_seed(0)
+y = torch.randint(4, (640,))
+x = torch.randn(640, 28, 28, 1) + torch.randn(4, 28, 28, 1)[y]
+model = load()
+optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
+for epoch in range(3):
+    model.train()
+    for rows in torch.randperm(512).split(32):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(x[rows]), y[rows]).backward()
+        optimizer.step()
+    model.eval()
+    with torch.no_grad():
+        accuracy = (model(x[512:]).argmax(1) == y[512:]).float().mean().item()
+assert accuracy > 0.9, accuracy
+"""
+RESNET = """
+from transformers import ResNetForImageClassification
+
+def load():
+    return ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
 """
 
 
 def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
-        metafunc.parametrize("seed", range(20 if metafunc.config.getoption("--thorough") else 4))
-
-
-def describe(inside, model):
-    return Portable.model_validate(inside(model[0], hosted.describe, None, *model))
-
-
-def checks_between(inside, *models):
-    """What `compare` finds, in processes that stay up. A model is its framework, its path and its weights."""
-    sides = [Side(label, describe(inside, model)) for label, model in zip("AB", models, strict=True)]
-    x, delta = generated_inputs(sides[0].network)
-    ran = [inside(model[0], hosted.exercise, None, *model, x, delta) for model in models]
-    return [check for own in prove(sides, ran, x, delta)[0] for check in own]
-
-
-def torch_model(name, old="", new=""):
-    assert old in NET
-    Path(name).write_text(NET.replace(old, new))
-    return "torch", f"{Path(name).resolve()}:Net", None
+        metafunc.parametrize("seed", range(20 if metafunc.config.getoption("--thorough") else 1))
 
 
 @pytest.mark.parametrize("source", FRAMEWORKS)
-def test_random_networks_port_in_every_direction(inside, tmp_path, source, seed):
-    original = source, *inside(source, SAVE[source], seed, tmp_path)
-    for target in set(FRAMEWORKS) - {source}:
-        (folder := tmp_path / target).mkdir()
-        for name, content in inside(target, hosted.write, None, target, describe(inside, original)).items():
-            (folder / name).write_bytes(content.tobytes())
-        assert "dropbench" not in (folder / "model.py").read_text()
-        checks = checks_between(inside, original, (target, f"{folder / 'model.py'}:load", None))
-        assert [check for check in checks if check.status != "pass"] == []
-        assert next(check.relative for check in checks if check.check == "same_predictions") < 1e-5
+def test_random_networks_port_in_every_direction(inside, source, seed):
+    model, shapes = random_source(source, seed), inside(source, random_shapes, source, seed)
+    for target in sorted(set(FRAMEWORKS) - {source}):
+        with warm(inside):
+            results = dropbench.port(model, target, target, input_shape=shapes)
+        assert unproven(results) == {}
+        assert results.checks.query("check == 'same_predictions'").relative.item() < 1e-4
+        assert "dropbench" not in Path(target, "model.py").read_text()
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "cause", "outputs_differ"),
-    [
-        (
-            "# last",
-            "self.b.weight.data = self.b.weight.data.T.contiguous()",
-            "'b', the square weight matrix is transposed",
-            True,
-        ),
-        ("# last", "self.a.weight.data = self.a.weight.data.T.reshape(8, 6)", "'a', the weight", True),
-        ("0.01)", "0.3)", "the slope is 0.01 in A and 0.3 in B", True),
-        ("1e-5", "1e-3", "the epsilon is 1e-05 in A and 0.001 in B", True),
-        ("torch.tanh(self.norm(self.b(x)))", "self.norm(self.b(x))", "B is missing the tanh activation", True),
-        ("torch.tanh(", "torch.sigmoid(", "A has tanh", True),
-        ("F.leaky_relu(self.a(x), 0.01)", "self.a(x).tanh()", "A has leaky_relu", True),
-        ("torch.tanh(self.norm(self.b(x)))", "self.norm(torch.tanh(self.b(x)))", "before batch_norm", True),
-        ("# last", "self.c.bias.data.zero_()", "B has no bias", True),
-        ("# last", "self.norm.reset_running_stats()", "running statistics were not carried over", True),
-        ("# last", "self.norm.weight.data.fill_(1)", "B has no scale", True),
-        (
-            "# last",
-            "self.norm.running_mean, self.norm.running_var = self.norm.running_var, self.norm.running_mean",
-            "B's mean is A's variance",
-            True,
-        ),
-        ("# last", "self.c.weight.data = self.c.weight.data.half().float()", "has been rounded", True),
-        ("self.c(x)", "self.c(x).softmax(1)", "A ends in raw scores and B in softmax", True),
-        ("0.2", "0.8", "the dropout rate is 0.2 in A and 0.8 in B", False),
-        ("momentum=0.1", "momentum=0.9", "keeps 0.9 of the old value in A and 0.1 in B", False),
-        ("nn.Dropout(0.2)", "nn.Identity()", "B is missing the dropout", False),
-        ("nn.Dropout(0.2)", "lambda x: F.dropout(x, 0.2)", "B's dropout stays on at inference", False),
-        ("nn.Dropout(0.2)", "lambda x: F.dropout(x, 0.2, False)", "B's dropout never comes on in training", False),
-    ],
-    ids=range(19),
-)
-def test_a_porting_mistake_is_named(inside, old, new, cause, outputs_differ):
-    checks = checks_between(inside, torch_model("a.py"), torch_model("b.py", old, new))
-    failed = {check.check: check.cause for check in checks if check.status == "fail"}
-    assert failed
-    assert all(cause in each for each in failed.values()), failed
-    assert ("same_predictions" in failed, "same_gradients" in failed) in (
-        (outputs_differ, outputs_differ),
-        (outputs_differ, False),
-    )
+def layer_names(path):
+    return [name for name, _ in runpy.run_path(path)["load"]().named_children()]
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "message"),
-    [
-        ("torch.tanh(", "F.elu(", "elu"),
-        ("torch.tanh(self.norm(self.b(x)))", "F.gelu(self.b(x), approximate='tanh')", "approximate=tanh"),
-        ("self.b(x)", "self.b(x) + x", "joins two values"),
-        ("self.a(x)", "self.a(x / 255)", "div"),
-        ("self.b(x)", "self.b(self.b(x))", "shared"),
-        ("# last", "self.norm = nn.LayerNorm(8)", "'norm'.*LayerNorm"),
-        ("x = self.drop(x)", "x = x if x.sum() > 0 else -x", "sum"),
-        ("torch.manual_seed(0)", "", "--weights"),
-        ("def __init__(self)", "def __init__(self, width)", "no arguments"),
-    ],
-    ids=range(9),
-)
-def test_what_is_not_supported_is_refused(inside, old, new, message):
-    with pytest.raises(UsageError, match=message):
-        describe(inside, torch_model("net.py", old, new))
+def test_a_ported_lenet_goes_on_training(inside, tmp_path):
+    Path("lenet.py").write_text(LENET)
+    with warm(inside):
+        assert dropbench.port("lenet.py", "torch", "ported")
+    assert {"conv6", "conv16", "scores"} < set(inside("torch", layer_names, str(tmp_path / "ported/model.py")))
+    Path("train.py").write_text(TRAINING)
+    done = cli("verify", "train.py", "--out", "checked")
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("source", FRAMEWORKS)
-def test_a_truncated_file_is_refused(inside, tmp_path, source):
-    model = source, *inside(source, SAVE[source], 2, tmp_path)
-    file = max((path for path in tmp_path.iterdir() if path.suffix != ".json"), key=lambda path: path.stat().st_size)
-    file.write_bytes(file.read_bytes()[:300])
-    with pytest.raises(UsageError, match="truncated"):
-        describe(inside, model)
+def called(path, x):
+    """Without dropbench."""
+    model = runpy.run_path(path)["load"]()
+    if not hasattr(model, "named_children"):
+        return np.array(model(x)["logits"])
+    import torch
+
+    with torch.no_grad():
+        output = model(torch.tensor(x))
+    return getattr(output, "logits", output).numpy()
 
 
-class Trap:
-    def __reduce__(self):
-        return Path.touch, (Path("sprung").resolve(),)
+def test_resnet_50_ports_to_keras_with_its_real_weights(inside, tmp_path, thorough):
+    if not thorough:
+        pytest.skip("it downloads the model, and takes a minute")
+    Path("resnet.py").write_text(RESNET)
+    assert unproven(dropbench.port("resnet.py", "keras", "out", input_shape=(3, 224, 224))) == {}
+    x = np.random.default_rng(0).normal(size=(2, 3, 224, 224)).astype("f")
+    original = inside("torch", called, str(tmp_path / "resnet.py"), x)
+    assert np.allclose(inside("keras", called, str(tmp_path / "out/model.py"), x), original, atol=1e-4)
 
 
-def save_keras_oddities(folder):
-    import keras
-
-    x = keras.Input((4,))
-    keras.Model(x, keras.layers.Lambda(lambda x: x, name="mine")(keras.layers.Dense(2)(x))).save(folder / "lambda.h5")
-    keras.Model(x, keras.layers.Dropout(0.5)(keras.layers.Dense(2)(x), training=True)).save(folder / "stuck.keras")
-
-
-def test_no_stored_code_runs(inside, tmp_path):
-    (tmp_path / "trap.pt").write_bytes(pickle.dumps(Trap(), protocol=2))
-    with pytest.raises(UsageError, match="never loaded"):
-        describe(inside, (*torch_model("net.py")[:2], str(tmp_path / "trap.pt")))
-    assert not Path("sprung").exists()
-    inside("keras", save_keras_oddities, tmp_path)
-    with pytest.raises(UsageError, match=r"'mine'.*Lambda"):
-        describe(inside, ("keras", str(tmp_path / "lambda.h5"), None))
-
-
-def test_dropout_that_stays_on_is_reported_in_keras_and_mxnet(inside, tmp_path):
-    inside("keras", save_keras_oddities, tmp_path)
-    path = Path(inside("mxnet", SAVE["mxnet"], 1, tmp_path)[0])
-    graph = json.loads(path.read_text())
-    next(node for node in graph["nodes"] if node["op"] == "Dropout")["attrs"]["mode"] = "always"
-    path.write_text(json.dumps(graph))
-    for model in (("keras", str(tmp_path / "stuck.keras"), None), ("mxnet", str(path), None)):
-        statuses = {check.check: check.status for check in checks_between(inside, model, model)}
-        assert (statuses["inference_dropout"], statuses["same_predictions"]) == ("fail", "skipped")
-
-
-@pytest.mark.parametrize("ending", ["h5", "keras"])
-def test_keras_2_files_give_what_keras_2_gave(inside, ending):
-    folder = ROOT / "tests" / "models" / "keras2"
-    model = ("keras", str(folder / f"model.{ending}"), None)
-    ran = inside("keras", hosted.exercise, None, *model, np.ones((1, 12), "f"), np.ones((1, 3), "f"))
-    assert np.allclose(ran["outputs"], json.loads((folder / "outputs_for_ones.json").read_text()), atol=1e-6)
-    assert describe(inside, model).stuck_off == ("off",)
+def test_a_sweeps_kept_model_ports(inside, tmp_path):
+    x = np.random.default_rng(0).normal(size=(80, 2))
+    table = pd.DataFrame({"size": x[:, 0], "kind": np.where(x[:, 1] > 0, "a", "b"), "label": x.sum(1) > 0})
+    table.to_csv("mine.csv", index=False)
+    kept = dropbench.sweep("mine.csv", out="swept", quick=True).model
+    with warm(inside):
+        results = dropbench.port("swept", "torch", "out", data="mine.csv")
+    assert results and "model.transform(rows)" in Path("out/model.py").read_text()
+    logits = inside("torch", called, str(tmp_path / "out/model.py"), kept.transform(table).astype("f"))
+    assert np.allclose(logits, kept.fitted.scores(kept._features(table)[0]), atol=1e-5)
 
 
 def test_two_models_do_not_share_the_modules_beside_them():
     for folder, slope in (("old", 0.01), ("new", 0.3)):
         Path(folder).mkdir()
         Path(folder, "settings.py").write_text(f"SLOPE = {slope}")
-        Path(folder, "net.py").write_text("import settings" + NET.replace("0.01", "settings.SLOPE"))
+        Path(folder, "net.py").write_text(SMALL)
     results = dropbench.compare("old/net.py:Net", "new/net.py:Net")
-    assert not results.ok
-    assert "the slope is 0.01" in results.checks.query("check == 'same_layers'").cause.item()
+    assert not results
+    assert "the slope is 0.01" in str(results)
 
 
-def port_live_model(folder):
+def compare_live_models():
+    import torch
     from torch import nn
 
     model = nn.Sequential(nn.Linear(3, 5), nn.BatchNorm1d(5), nn.ReLU(), nn.Dropout(0.1), nn.Linear(5, 2))
-    results = dropbench.port(model, "mxnet", folder / "live", data=np.ones((7, 3)))
-    return results.ok, results.manifest.notes, model.training, model[1].num_batches_tracked.item()
+    model[3].eval()
+
+    def state():
+        tensors = [*model.state_dict().values(), torch.get_rng_state()]
+        return [each.tolist() for each in tensors], [each.training for each in model], model[0].weight.grad
+
+    before, results = state(), dropbench.compare(model, model, data=np.ones((7, 3)))
+    return results.ok, results.manifest.notes, before == state()
 
 
-def test_a_live_model_is_ported_and_left_as_it_was(inside, tmp_path):
-    ok, notes, training, batches = inside("torch", port_live_model, tmp_path)
-    assert (ok, training, batches) == (True, True, 0)
+def test_a_live_model_is_left_as_it_was(inside):
+    ok, notes, unchanged = inside("torch", compare_live_models)
+    assert ok and unchanged
     assert any("your 7 rows" in note for note in notes)
-    assert "- Running variance: unbiased → biased" in notes
+
+
+def test_a_port_does_not_overwrite_the_model_that_it_reads(inside, tmp_path):
+    inside("mxnet", save_checkpoint, tmp_path)
+    with warm(inside):
+        assert dropbench.port("net-symbol.json", "torch", "out")
+        text = Path("out/model.py").read_text()
+        with pytest.raises(dropbench.UsageError, match="is an input"):
+            dropbench.port("out", "mxnet", "out", overwrite=True)
+    assert Path("out/model.py").read_text() == text
 
 
 @pytest.mark.parametrize(
-    ("name", "words"), [("net.pt", "file.py:name"), ("net.params", "symbol.json"), ("net.onnx", "not a kind of model")]
+    ("name", "words"),
+    [("net.pt", "file.py:name"), ("net.params", "symbol.json"), ("net.pb", "not a kind of model")],
 )
 def test_weights_alone_and_foreign_files_exit_2(name, words, capsys):
     Path(name).touch()

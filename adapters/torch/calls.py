@@ -79,12 +79,24 @@ def _name(function: Any) -> str:
     return name.partition(".")[0].strip("_")
 
 
+def _is_in_place(function: Any, arguments: tuple, options: dict[str, Any]) -> bool:
+    name = function.__name__.partition(".")[0]
+    if name.startswith("__"):
+        return name == "__setitem__" or (name.startswith("__i") and name not in ("__int__", "__index__", "__iter__"))
+    return name.endswith("_") or bool(options.get("inplace")) or options.get("out") is not None
+
+
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
+
+
 class Calls(TorchFunctionMode):
     def __init__(self, model: nn.Module, inputs: list[Tensor]) -> None:
         super().__init__()
         self.model, self.running = model, [model]
         self.stored = {id(each): (name, each) for name, each in (*model.named_buffers(), *model.named_parameters())}
         self.latest: dict[int, Value] = {}  # by the tensor's id, which is not used again while the value lives
+        self.uncopied: dict[int, list[Value]] = {}  # by the address of their memory
         self.calls: list[Call] = []
         self.escapes: list[Call] = []  # that hand the data's numbers to Python
         self.failed: Call | None = None
@@ -112,10 +124,10 @@ class Calls(TorchFunctionMode):
         if (value := self.latest.get(id(tensor))) is None:
             name = self.stored.get(id(tensor), ("",))[0]
             return self._noted(Value(tensor, origins=frozenset(filter(None, [name]))))
-        if value.inputs and value.is_changed and value.copy is not None and not torch.equal(value.copy, tensor):
-            return self._after(Call("change in place, through another view", (value,), {}, self.running[-1]), [tensor])[
-                0
-            ]
+        if value.inputs and value.is_changed and (value.copy is None or not torch.equal(value.copy, tensor)):
+            return self._after(
+                Call("a function that changes it in place, through another view", (value,), {}), [tensor]
+            )[0]
         return value
 
     def __torch_function__(self, function: Any, types: Any, arguments: tuple = (), options: dict | None = None) -> Any:
@@ -124,9 +136,10 @@ class Calls(TorchFunctionMode):
             return function(*arguments, **options)
         values, named_values = tree_map_only(Tensor, self.value_of, (arguments, options))
         self.failed = call = Call(name, values, named_values, self.running[-1], torch.is_grad_enabled())
+        if in_place := _is_in_place(function, arguments, options):
+            self._keep_what_shares_memory(options.get("out", arguments[:1]))
         result = function(*arguments, **options)
         self.failed = None
-        in_place = function.__name__.endswith("_") or options.get("inplace") or arguments[3:] == (True,)
         if "dropout" in name and arguments and result is arguments[0] and not in_place:
             result = result.view_as(result)  # dropout that is off returns its input, which other layers may use too
         tensors = [
@@ -137,6 +150,16 @@ class Calls(TorchFunctionMode):
         elif result is not None and any(operand.inputs for operand in call.operands):
             self.escapes.append(call)
         return result
+
+    def forget(self) -> None:
+        """Calls and their results refer to each other, which would keep the tensors until the next collection."""
+        for call in self.calls:
+            call.results.clear()
+
+    def _keep_what_shares_memory(self, targets: Any) -> None:
+        for target in tree_leaves(targets):
+            for value in self.uncopied.pop(_memory(target), ()) if isinstance(target, Tensor) else ():
+                value.copy = value.tensor.detach().clone()
 
     def _after(self, call: Call, tensors: list[Tensor]) -> list[Value]:
         operands = call.operands
@@ -150,8 +173,10 @@ class Calls(TorchFunctionMode):
 
     def _noted(self, value: Value) -> Value:
         tensor = value.tensor
-        if value.inputs or not (tensor.requires_grad or isinstance(tensor, nn.Parameter)):
-            value.copy = tensor.detach().clone()  # it may be changed in place, as running statistics are
+        if value.call:
+            self.uncopied.setdefault(_memory(tensor), []).append(value)
+        elif value.inputs or not (tensor.requires_grad or isinstance(tensor, nn.Parameter)):
+            value.copy = tensor.detach().clone()  # running statistics change with no call that shows it
         if tensor.requires_grad and value.inputs and torch.is_grad_enabled():
             value.edge = get_gradient_edge(tensor)
         value.version = _version(tensor)

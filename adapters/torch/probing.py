@@ -15,7 +15,7 @@ from .calls import Calls
 from .recorder import forward_arguments, named_results
 from .scripted import interpreted
 
-ROWS = 3
+ROWS = 2
 IMAGE_SIZES = (28, 32, 8, 16, 48, 64, 96, 112, 128, 224)
 MOST_TRIES = 400
 Option = tuple[Shape, torch.dtype]
@@ -98,6 +98,8 @@ def _attempt(model: nn.Module, signature: Signature, by_rows: bool) -> tuple[str
     except Exception as error:
         due_to = {number for each in calls.failed.operands for number in each.inputs} if calls.failed else every
         return f"{type(error).__name__}: {brief(error)}", due_to or every
+    finally:
+        calls.forget()
     sizes = [each.shape[:1] for each in named_results(result)[0].values()]
     return None if (ROWS,) in sizes or not by_rows else (f"it gives an output that has not {ROWS} rows", every)
 

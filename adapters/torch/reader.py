@@ -80,7 +80,9 @@ class TorchModel(Original):
         except Exception as error:
             raise UsageError(f"it must run on any number of rows, in both modes: {brief(error)}") from None
         if (layer := _departure(inference.model, training.model)) is not None:
-            obstacles.append(Remark(layer=layer, what="training takes another way than inference here", in_training=True))
+            obstacles.append(
+                Remark(layer=layer, what="training takes another way than inference here", in_training=True)
+            )
         elif any(each.in_training for each in training.obstacles):
             obstacles += training.obstacles
         elif not all(map(np.array_equal, inference.weights.values(), training.weights.values())):

@@ -35,7 +35,9 @@ def record(model: nn.Module, call: Callable[[], Any], inputs: Any) -> Recording:
     with interpreted(model), calls.following():
         result = call()
     names = [str(key) for key in tensors] if isinstance(inputs, Mapping) else input_names(model, len(tensors))
-    return Reading(calls, names).recording(result, "dict" if isinstance(inputs, Mapping) else None)
+    recording = Reading(calls, names).recording(result, "dict" if isinstance(inputs, Mapping) else None)
+    calls.forget()
+    return recording
 
 
 def forward_arguments(model: nn.Module) -> list[tuple[str, bool]]:
@@ -87,6 +89,8 @@ class Reading:
             self._read(Met(call, value, self.rows))
         for call in self.calls.escapes:
             graph.obstacle(self._name(call), f"it hands the data to Python with {call.name}, and may branch on it")
+        for value in results:
+            value.copy = value.tensor.detach().clone()  # the caller may go on to change it
         slots = []
         for name, value in zip(tensors, results, strict=True):
             if not value.inputs or value in self.truncated or row_shape(value, self.rows) is None:
@@ -129,7 +133,7 @@ class Reading:
             return module
         if origins:
             return min(origins).partition(".parametrizations")[0].rpartition(".")[0] or min(origins)
-        return f"{module}.{call.name}" if module else call.name
+        return f"{module}.{call.name}" if module else call.name if call.name.isidentifier() else "in_place"
 
     def _read(self, met: Met) -> None:
         call, value = met.call, met.result

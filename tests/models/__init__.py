@@ -65,3 +65,16 @@ def unproven(results):
     """The cause of each check that failed or was skipped."""
     checks = results.checks
     return {each.check: each.cause for each in checks[checks.status.isin(["fail", "skipped"])].itertuples()}
+
+
+def save_checkpoint(folder):
+    """A small MXNet model as Module saves it, for rows of 12 values. Call it inside MXNet's process."""
+    import mxnet as mx
+
+    x = mx.sym.FullyConnected(mx.sym.Flatten(mx.sym.var("data")), num_hidden=16, name="hidden")
+    x = mx.sym.Dropout(mx.sym.Activation(mx.sym.BatchNorm(x, name="norm"), act_type="relu"), p=0.2)
+    module = mx.mod.Module(mx.sym.SoftmaxOutput(mx.sym.FullyConnected(x, num_hidden=3), name="softmax"))
+    module.bind([("data", (1, 12))], [("softmax_label", (1,))])
+    mx.random.seed(0)
+    module.init_params(mx.init.Xavier())
+    module.save_checkpoint(str(folder / "net"), 3)

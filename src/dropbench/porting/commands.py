@@ -9,7 +9,7 @@ from dropbench.errors import UsageError
 from dropbench.execution import store
 from dropbench.execution.frameworks import DEFAULT_FRAMEWORKS, FrameworkNames
 from dropbench.judge.findings import Check
-from dropbench.network import Array, Shape
+from dropbench.network import Array, Model, Shape
 from dropbench.porting import reading, rows
 from dropbench.porting.advice import advice
 from dropbench.porting.differences import Pairing, paired
@@ -63,7 +63,11 @@ def port(
             notes += [*proof.notes, *_remarks(original, is_port=True)]
             old, new = workers.both(target, lambda: workers.defaults(source), lambda: workers.defaults(target))
             return _finish(
-                folder, manifest, proof.checks, notes + advice(network.model, source.framework, to, old, new)
+                folder,
+                manifest,
+                proof.checks,
+                notes + advice(network.model, source.framework, to, old, new),
+                [network.model],
             )
 
 
@@ -97,7 +101,7 @@ def compare(
     )
     with store.claimed(out, "compare") as folder:
         store.begin(folder, manifest, overwrite, {}, _inputs(sources, data))
-        return _finish(folder, manifest, proof.checks, notes)
+        return _finish(folder, manifest, proof.checks, notes, [pairing.a.network.model, pairing.b.network.model])
 
 
 def _encoded(source: Source, data: Any) -> Any:
@@ -161,8 +165,10 @@ def _manifest(
     return store.Manifest(kind=kind, command=shlex.join(["dropbench", *command]), frameworks=versions, jobs=entries)
 
 
-def _finish(folder: Path, manifest: store.Manifest, checks: list[list[Check]], notes: list[str]) -> Results:
+def _finish(
+    folder: Path, manifest: store.Manifest, checks: list[list[Check]], notes: list[str], drawn: list[Model]
+) -> Results:
     for job, found in zip(manifest.jobs, checks[-len(manifest.jobs) :], strict=True):
-        store.write_job(folder, job.key, {"checks": found})
+        store.write_job(folder, job.key, {"checks": found} | ({"model": drawn.pop(0)} if drawn else {}))
     store.write_manifest(folder, manifest.replace(notes=notes))
     return write_report(folder)

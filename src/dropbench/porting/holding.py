@@ -7,15 +7,16 @@ import numpy as np
 
 from dropbench.judge.findings import Cause, Check, count_different, judged, skipped
 from dropbench.judge.judge import Judge
-from dropbench.judge.masks import FEWEST
+from dropbench.judge.masks import FEWEST, MaskAudit
 from dropbench.judge.shadow import Step
 from dropbench.network import Array, Batch, BatchNorm, Model, Trace, output_of
 from dropbench.porting.agreement import agreement, reference_scores
 from dropbench.porting.portable import Original, Portable, Traced
 from dropbench.porting.rows import generated, rows_within
+from dropbench.porting.segments import Segment, segments
 
 VALUES_IN_A_STEP = 1_000_000
-FURTHER_VALUES, FURTHER_STEPS = 100_000_000, 12  # for more evidence, when a comparison was too weak to fail
+FURTHER_VALUES, FURTHER_STEPS = 200_000_000, 12  # for more evidence, when a comparison was too weak to fail
 MASK_VALUES, MASK_STEPS = 20_000_000, 600
 SEVERITY = ("fail", "skipped", "convention", "pass")
 
@@ -34,7 +35,8 @@ class Holding:
     def __init__(self, original: Original, network: Portable, label: str, tick: Callable[[], None]) -> None:
         self.original, self.network, self.label, self.tick = original, network, label, tick
         self.model = network.as_it_trains
-        self.judge = Judge(self.model, original.conventions, label, optimizer=False, tick=tick)
+        self.segments: dict[bool, list[Segment]] = {}  # in training, and at inference
+        self.masks = MaskAudit(self.model, label)
         self.random = np.random.default_rng(0)
         self.found: list[Check] = []
         self.steps = 0
@@ -47,15 +49,15 @@ class Holding:
         rows = rows_within(VALUES_IN_A_STEP, self.network, 2, 32)
         is_large = rows == 2
         self._repeat(self._rows(rows))
-        self._infer(self._rows(rows))
-        self._infer(self._rows(1), layers=not is_large)
+        self._infer(self._rows(rows), layers=not is_large)
+        self._infer(self._rows(1))
         if len(own_rows):
             self._infer(own_rows[: 1 if is_large else rows])
         fewest = 1 if _trains_on_one_row(self.model) else 3
         sizes = [fewest] if is_large else [rows, fewest]
         for size in sizes if self.trains else ():
             self._train(self._rows(size))
-        self._gather_more(max(rows, fewest))
+        self._gather_more(max(sizes))
         if self.trains:
             self._gather_masks()
         # After a failure no more evidence is gathered, and the want of it is no news.
@@ -63,7 +65,22 @@ class Holding:
 
     @property
     def _has_failed(self) -> bool:
-        return self.judge.failed or any(check.status == "fail" for check in self.found)
+        return any(check.status == "fail" for check in (*self.found, *self._judged))
+
+    @property
+    def _judged(self) -> list[Check]:
+        return [check for own in self.segments.values() for segment in own for check in segment.checks]
+
+    def _judge(self, step: Step, where_wanting: bool) -> None:
+        def new_judge(model: Model) -> Judge:
+            return Judge(model, self.original.conventions, self.label, optimizer=False, tick=self.tick)
+
+        if step.training not in self.segments:
+            self.segments[step.training] = segments(self.model, step)
+        for segment in self.segments[step.training]:
+            has_failed = any(check.status == "fail" for check in segment.checks)
+            if not has_failed and (segment.wanting or not where_wanting):
+                segment.add(step, new_judge)
 
     def _rows(self, count: int) -> Array:
         self.steps += 1
@@ -84,13 +101,13 @@ class Holding:
         fix = "make it follow the mode: training=self.training, no training=True, no mode='always'"
         return Cause(f"{self.label}'s dropout stays on at inference", fix, "dropout_on_at_inference")
 
-    def _infer(self, x: Array, layers: bool = True) -> None:
+    def _infer(self, x: Array, layers: bool = True, where_wanting: bool = False) -> None:
         """The recorded call layer by layer, and the usual call against the recorded one."""
         traced = self.original.trace(self.network.as_given(x), None)
         if not self._is_seen(traced, x, "same_outputs", "at inference") or not _is_finite(traced):
             return
         if layers:
-            self.judge.add(Step.at_inference(x, self.network.weights, traced.outputs, self.steps))
+            self._judge(Step.at_inference(x, self.network.weights, traced.outputs, self.steps), where_wanting)
         if self.repeats:
             heads = self._heads(traced, x)
             expected = reference_scores(self.network, x) if heads is None else heads
@@ -99,15 +116,15 @@ class Holding:
             if check.status == "fail":
                 self.found.append(check)
 
-    def _train(self, x: Array, judged_too: bool = True) -> None:
+    def _train(self, x: Array, layers: bool = True, where_wanting: bool = False) -> None:
         model, shapes = self.model, self.model.row_shapes
         deltas = [self.random.standard_normal((len(x), *shapes[head]), np.float32) for head in model.heads]
         traced = self.original.trace(self.network.as_given(x), deltas)
         if not self._is_seen(traced, x, "layer_outputs", "in training") or not _is_finite(traced):
             return
         self._note_noise(x, traced)
-        if not judged_too:
-            self.judge.masks.add(x, traced.outputs, in_window=False)
+        self.masks.add(x, traced.outputs, in_window=layers)
+        if not layers:
             return
         if (heads := self._heads(traced, x)) is not None and not np.allclose(heads, flat(traced.results, len(x))):
             cause = f"{self.label} returns something other than what its layers computed in training"
@@ -117,9 +134,8 @@ class Holding:
             given = [delta for place, delta in zip(model.heads, deltas, strict=True) if place == head]
             gradients[output_of(head)] = np.sum(given, axis=0)
         batch, weights = Batch(x, np.empty(0), np.empty(0)), self.network.weights
-        self.judge.add(
-            Step(self.steps, batch, weights, Trace(traced.outputs, None, gradients), weights | traced.statistics)
-        )
+        trace = Trace(traced.outputs, None, gradients)
+        self._judge(Step(self.steps, batch, weights, trace, weights | traced.statistics), where_wanting)
 
     def _is_seen(self, traced: Traced, x: Array, check: str, mode: str) -> bool:
         if any(output is not None for output in traced.outputs):
@@ -141,24 +157,20 @@ class Holding:
 
     def _gather_more(self, rows: int) -> None:
         for _ in range(rows_within(FURTHER_VALUES / rows, self.network, 1, FURTHER_STEPS)):
-            weak = {check for (check, _), strong in self.judge.could_fail.items() if not strong}
-            if not self.judge.wanting or self.model.has("unknown"):
-                return
-            if weak & {"same_outputs", "inference_dropout"}:
-                self._infer(self._rows(rows))
-            if weak - {"same_outputs", "inference_dropout"}:
-                self._train(self._rows(rows))
+            for training, own in self.segments.items():
+                if not self._has_failed and any(segment.wanting for segment in own):
+                    (self._train if training else self._infer)(self._rows(rows), where_wanting=True)
 
     def _gather_masks(self) -> None:
         rows = rows_within(MASK_VALUES, self.network, 3, 128)
         for _ in range(rows_within(30 * MASK_VALUES / rows, self.network, 1, MASK_STEPS)):
-            if self._has_failed or not self.judge.masks.lacking(FEWEST):
+            if self._has_failed or not self.masks.lacking(FEWEST):
                 return
             self.tick()
-            self._train(self._rows(rows), judged_too=False)
+            self._train(self._rows(rows), layers=False)
 
     def _verdicts(self) -> Iterator[Check]:
-        """One for each check: the worst, and of equals the first."""
+        """One for each check."""
         network, found = self.network, list(self.found)
         if network.stuck_on:
             found.append(
@@ -166,16 +178,15 @@ class Holding:
             )
         if self.trains and (network.stuck_off or any(each.is_random for each in self.model.noise.values())):
             found.append(self._comes_on())
-        found += [
-            each.replace(check="same_gradients") if each.check == "gradients" else each for each in self.judge.checks()
-        ]
+        found += [each.replace(check="same_gradients") if each.check == "gradients" else each for each in self._judged]
+        found += self.masks.checks() if True in self.segments else []
         planned = ["same_outputs", *(["layer_outputs", "same_gradients"] if self.original.trains else [])]
         for name in dict.fromkeys([*planned, *(check.check for check in found)]):
             own = [check for check in found if check.check == name]
             missing = skipped(name, f"no call of {self.label} gave finite values that could be judged")
             if self.untrainable:
                 missing = skipped(name, f"{self.label} cannot be followed in training: {self.untrainable[0]}")
-            yield min(own, key=lambda check: SEVERITY.index(check.status), default=missing)
+            yield min(own, key=_gravity, default=missing)
 
     def _comes_on(self) -> Check:
         off = [*self.network.stuck_off, *(self.model.layers[i].name for i, acted in self.acted.items() if not acted)]
@@ -185,6 +196,12 @@ class Holding:
             )
         cause = f"{self.label}'s dropout never comes on in training", "pass the training mode on to it", "dropout_off"
         return judged("training_dropout", len(off), 0, *cause, where=", ".join(off))
+
+
+def _gravity(check: Check) -> tuple[int, float]:
+    """The worst status comes first; and of passes, the one that is nearest to its limit."""
+    is_measured = check.status != "fail" and check.measured and check.limit
+    return SEVERITY.index(check.status), -(check.measured or 0) / (check.limit or 1) if is_measured else 0
 
 
 def _is_finite(traced: Traced) -> bool:

@@ -22,7 +22,7 @@ from dropbench.network import Array, Model, Shape, Weights
 Form = Literal["one", "list", "dict"]
 
 # ResNet-152 has 60 million weights, 515 layers and 113 million values; VGG-19 has 144 million weights.
-MOST_WEIGHTS = 150_000_000
+MOST_WEIGHTS = 250_000_000
 MOST_LAYERS = 3_000
 MOST_VALUES = 300_000_000  # in all layers' outputs for one row
 
