@@ -19,6 +19,7 @@ from dropbench.network import Array, Model, Optimizer, Weights, is_decayed, outp
 from dropbench.network.operations.convolution import Convolving
 
 from ..code import Site
+from .kernels import safe_gradients
 from .operations import ATTRIBUTES, NAMES, TABLE
 from .stacks import stacked_layer
 
@@ -209,7 +210,8 @@ class KerasAdapter(Adapter):
         sources = [variable.value for variable in self.trained.values()]
         sources += [outputs[index] for index in self.model.after_trained]
         # At rate 1, no path leads back. An embedding's gradient comes as slices.
-        found = list(map(tf.convert_to_tensor, tape.gradient(losses, sources, share, unconnected_gradients="zero")))
+        with safe_gradients():
+            found = list(map(tf.convert_to_tensor, tape.gradient(losses, sources, share, unconnected_gradients="zero")))
         gradients = dict(zip(self.trained, found, strict=False))
         self._update(gradients)
         return outputs, tf.reduce_sum(losses * share, -1), gradients, found[len(gradients) :]
