@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from models import SAVE, random_plan
+from models import save_checkpoint
 from support import ROOT, cli
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -26,8 +26,8 @@ def test_examples(page, inside, tmp_path):
     x = np.random.default_rng(0).normal(size=(60, 3))
     pd.DataFrame(x).add_prefix("f").assign(label=x[:, 0] > 0).to_csv("mine.csv", index=False)
     if page.name == "porting.md":
-        inside("mxnet", SAVE["mxnet"], 1, tmp_path)
-        np.save("rows.npy", np.ones((5, random_plan(1)[0])))
+        inside("mxnet", save_checkpoint, tmp_path)
+        np.save("rows.npy", np.ones((5, 12)))
     for kind, text in blocks(page):
         if kind == "toml":
             Path(text.split()[1]).write_text(text)
