@@ -3,6 +3,7 @@
 import os
 import platform
 import sys
+from importlib import import_module
 from importlib.metadata import distributions
 
 import numpy as np
@@ -24,6 +25,12 @@ def prepare_keras() -> None:
                     f", or upgrade to NumPy 2 and give MXNet an environment of its own with --frameworks mxnet@PYTHON"
                 )
     os.environ["KERAS_BACKEND"] = "tensorflow"
+    if "jax" not in sys.modules:  # TensorFlow Lite imports it if it can, which would count as Keras's time to import
+        sys.modules["jax"] = None  # type: ignore[assignment]
+        try:
+            import_module("keras")
+        finally:
+            del sys.modules["jax"]
 
 
 def prepare_mxnet() -> None:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import stdtrit
+from scipy.special import bdtr, stdtrit
 
 from dropbench.network import Array
 
@@ -102,7 +102,8 @@ def score_after_choosing(variants: list[Scores]) -> float:
 
 def median(samples: Array | list[float]) -> Interval:
     """The median and its distribution-free 95% interval. Under six samples give NaN."""
-    from scipy.stats import quantile_test
-
-    low, high = quantile_test(samples).confidence_interval(1 - ALPHA)
-    return Interval(float(np.median(samples)), float(low), float(high))
+    ordered = np.sort(samples)
+    # The interval leaves out as many at each end as chance allows. scipy.stats has this, and takes long to import.
+    places = np.flatnonzero(bdtr(np.arange(len(ordered)), len(ordered), 0.5) <= ALPHA / 2)
+    low, high = (ordered[places[-1]], ordered[-1 - places[-1]]) if len(places) else (np.nan, np.nan)
+    return Interval(float(np.median(ordered)), float(low), float(high))
