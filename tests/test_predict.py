@@ -136,6 +136,23 @@ def test_a_regression_predicts_in_the_targets_units():
         model.predict_proba(x)
 
 
+def test_several_targets():
+    x = np.random.default_rng(0).normal(size=(300, 2))
+    table = pd.DataFrame(
+        {"cost": 5000 + 100 * x.sum(1), "a": x[:, 0], "b": x[:, 1], "noise": np.sin(np.arange(300) ** 2)}
+    )
+    table.to_csv("two.csv", index=False)
+    options = ["--rates", "0.2", "--epochs", "20", "--repeats", "1", "--jobs", "1", "--out", "out"]
+    assert main(["sweep", "two.csv", "--target", "cost", "--target", "noise", *options]) == 0
+    assert dropbench.load_experiment("out/experiment.toml").data.target == ("cost", "noise")
+    assert dropbench.Results("out").summary.test_score[0] == pytest.approx(0.5, abs=0.07)  # the mean of 1 and 0
+    predicted = dropbench.predict("out", table[["b", "a"]])
+    assert list(predicted) == ["prediction_cost", "prediction_noise"]
+    assert np.abs(predicted.prediction_cost - table.cost).mean() < 15
+    with pytest.raises(dropbench.UsageError, match="must all be quantities, and 'town' has classes"):
+        dropbench.sweep(TABLE, ["size", "town"])
+
+
 def test_a_table_without_a_header_may_come_back_numbered_and_reordered():
     table = pd.DataFrame(np.random.default_rng(0).normal(size=(60, 6)))
     table.to_csv("bare.csv", index=False, header=False)

@@ -68,7 +68,7 @@ def parser() -> argparse.ArgumentParser:
     sweep = command("sweep", "find out whether dropout helps on your data, and at what rate")
     add = sweep.add_argument
     add("positional", metavar="DATA", nargs=1, help="a table, or a folder with a folder of images for each class")
-    add("--target", metavar="COLUMN", help="what to predict (default: the last column)")
+    add("--target", metavar="COLUMN", action="append", help="what to predict (default: the last column)")
     add("--rates", metavar="R,R", help="default: 0,0.2,0.5,0.8")
     add("--placement", metavar="P,P", help="of hidden, input and both (default: hidden)")
     add("--width", metavar="N,N", help="units in each hidden layer")

@@ -36,7 +36,7 @@ class Data(Frozen):
     path: str | None = None  # relative to the experiment's file
     task: Task | Literal["classification"] | None = None
     test: str | None = None  # a second table with the test rows
-    target: str | None = None
+    target: str | tuple[str, ...] | None = None  # several columns must all be quantities
     group: str | None = None
     time: str | None = None  # the column that orders the rows; by default one of dates
     ignore: tuple[str, ...] = ()
