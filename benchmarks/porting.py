@@ -26,7 +26,8 @@ from torch import nn
 def load():
     torch.manual_seed(0)
     blocks = [(nn.Conv2d(inputs, filters, 5), nn.ReLU(), nn.MaxPool2d(2)) for inputs, filters in ((1, 6), (6, 16))]
-    return nn.Sequential(*blocks[0], *blocks[1], nn.Flatten(), nn.Linear(256, 84), nn.ReLU(), nn.Dropout(), nn.Linear(84, 10))
+    head = [nn.Flatten(), nn.Linear(256, 84), nn.ReLU(), nn.Dropout(), nn.Linear(84, 10)]
+    return nn.Sequential(*blocks[0], *blocks[1], *head)
 """
 RESNET = """
 from transformers import ResNetForImageClassification
@@ -74,8 +75,8 @@ def main() -> int:
         case = CASES[name]
         status, seconds, cpu, gigabytes = measure(case, options.to)
         print(
-            f"{name} to {options.to}: {'NOT proven' if status else 'proven'} in {seconds:.1f} s (target {case.seconds}), "
-            f"{cpu:.1f} CPU seconds and {gigabytes:.2f} GB (target {case.gigabytes:g})"
+            f"{name} to {options.to}: {'NOT proven' if status else 'proven'} in {seconds:.1f} s "
+            f"(target {case.seconds}), {cpu:.1f} CPU seconds and {gigabytes:.2f} GB (target {case.gigabytes:g})"
         )
         missed |= status != 0 or seconds > case.seconds or gigabytes > case.gigabytes
     return int(missed)

@@ -120,7 +120,8 @@ def test_a_sweeps_kept_model_ports(inside, tmp_path):
     kept = dropbench.sweep("mine.csv", out="swept", quick=True).model
     with warm(inside):
         results = dropbench.port("swept", "torch", "out", data="mine.csv")
-    assert results and "model.transform(rows)" in Path("out/model.py").read_text()
+    assert results
+    assert "model.transform(rows)" in Path("out/model.py").read_text()
     logits = inside("torch", called, str(tmp_path / "out/model.py"), kept.transform(table).astype("f"))
     assert np.allclose(logits, kept.fitted.scores(kept._features(table)[0]), atol=1e-5)
 
@@ -152,7 +153,8 @@ def compare_live_models():
 
 def test_a_live_model_is_left_as_it_was(inside):
     ok, notes, unchanged = inside("torch", compare_live_models)
-    assert ok and unchanged
+    assert ok
+    assert unchanged
     assert any("your 7 rows" in note for note in notes)
 
 

@@ -205,10 +205,13 @@ def test_advice_fits_the_model():
     def lines(*layers):
         return "\n".join(advice(built(IMAGE, layers).model, "mxnet", "torch", old, new)[1:])
 
-    assert lines(*HEAD).startswith("- The squared error is whole in PyTorch") and "\n" not in lines(*HEAD)
+    assert lines(*HEAD).startswith("- The squared error is whole in PyTorch")
+    assert "\n" not in lines(*HEAD)
     classifier = lines(NORM, *HEAD, {"kind": "softmax"})
-    assert classifier.startswith("- The model ends in softmax") and "running variance" in classifier
-    assert "ε" not in classifier and "squared" not in classifier
+    assert classifier.startswith("- The model ends in softmax")
+    assert "running variance" in classifier
+    assert "ε" not in classifier
+    assert "squared" not in classifier
     assert lines(HEAD[0], HEAD[1] | {"frozen": True}) == ""
 
 

@@ -85,7 +85,8 @@ def test_a_mistake_at_inference_is_named(old, new, cause):
 
 def test_two_mistakes_are_both_named():
     cause = against_the_plain_one(("0.01)", "0.3)"), ("1e-5", "1e-3"))["same_layers"]
-    assert "the slope is" in cause and "the epsilon is" in cause
+    assert "the slope is" in cause
+    assert "the epsilon is" in cause
 
 
 @pytest.mark.parametrize(
@@ -145,7 +146,8 @@ def test_another_way_to_write_it_is_the_same_network(old, new):
 def test_compare_answers_with_a_layer_that_it_does_not_know():
     mish, other = (written(name, NET, ("torch.tanh(", f"F.{name}(")) for name in ("mish", "softsign"))
     alike = dropbench.compare(mish, mish)
-    assert not alike and set(alike.checks.status) == {"pass", "convention", "skipped"}
+    assert not alike
+    assert set(alike.checks.status) == {"pass", "convention", "skipped"}
     assert "layer 'mish': it is a call of mish" in unproven(alike)["same_layers"]
     assert unproven(dropbench.compare(mish, other))["same_predictions"] == "the values first differ at layer 'softsign'"
 

@@ -28,6 +28,9 @@ def warm(inside):
     """Within the block, `port` and `compare` use the processes of the `inside` fixture, and start none."""
 
     class Warm(Workers):
+        def begin(self, sources):
+            pass
+
         def versions(self, sources):
             return {source.framework: {} for source in sources}
 

@@ -45,30 +45,27 @@ def port(
     given = _encoded(source, data)
     arrays = rows.own_arrays(given)
     with Workers(frameworks) as workers:
-        manifest = _manifest("port", command, workers.versions([source, target]), [source, target])
+        workers.begin([source, target])
+        versions = workers.versions([source])
         original = reading.read_alone(workers, source, shapes, rows.shapes_of(arrays))
         network = original.network
         if network.obstacles:
             raise UsageError(f"{source.label} cannot be ported:\n" + "\n".join(_by_kind(network.obstacles)))
         own_rows = rows.own_rows(given, arrays, network, network)
+        manifest = _manifest("port", command, versions | workers.versions([target]), [source, target])
         written = workers.run(target, Write(framework=to, network=network)).files
+        names = list(written)
         with store.claimed(out, "port") as folder:
-            files = {name: written.pop(name).tobytes() for name in list(written)}
-            store.begin(folder, manifest, overwrite, files, _inputs([source], data))
-            notes = [f"Wrote {' and '.join(str(folder / name) for name in files)}.", *filter(None, [network.usage])]
-            del files
+            store.begin(
+                folder, manifest, overwrite, {n: written.pop(n).tobytes() for n in names}, _inputs([source], data)
+            )
             target = target.replace(path=str((folder / "model.py").resolve()))
-            pairing = paired(original, reading.read(workers, target, reading.shapes_of(original)))
-            proof = _proof(workers, [source, target], pairing, own_rows, is_port=True)
+            proof = _proof_of_port(workers, source, target, original, own_rows)
+            notes = [f"Wrote {' and '.join(str(folder / name) for name in names)}.", *filter(None, [network.usage])]
             notes += [*proof.notes, *_remarks(original, is_port=True)]
             old, new = workers.both(target, lambda: workers.defaults(source), lambda: workers.defaults(target))
-            return _finish(
-                folder,
-                manifest,
-                proof.checks,
-                notes + advice(network.model, source.framework, to, old, new),
-                [network.model],
-            )
+            notes += advice(network.model, source.framework, to, old, new)
+            return _finish(folder, manifest, proof.checks, notes, [network.model])
 
 
 def compare(
@@ -91,10 +88,11 @@ def compare(
     given = _encoded(next((each for each in sources if each.framework == KEPT), sources[0]), data)
     arrays = rows.own_arrays(given)
     with Workers(frameworks) as workers:
+        workers.begin(sources)
         versions = workers.versions(sources)
         pairing = reading.read_pair(workers, sources, shapes, rows.shapes_of(arrays))
         own_rows = rows.own_rows(given, arrays, pairing.a.network, pairing.b.network)
-        proof = _proof(workers, sources, pairing, own_rows, is_port=False)
+        proof = _proof_of_pair(workers, sources, pairing, own_rows)
     notes = [*proof.notes, *_remarks(pairing.a, is_port=False), *_remarks(pairing.b, is_port=False)]
     manifest = _manifest(
         "compare", ["compare", as_typed(a), as_typed(b), *_flags(files, data, shapes)], versions, sources
@@ -119,12 +117,18 @@ def _flags(weights: list[Any], data: Any, shapes: list[Shape] | None) -> list[st
     return [word for flag, value in pairs if value is not None for word in (flag, as_typed(value))]
 
 
-def _proof(workers: Workers, sources: list[Source], pairing: Pairing, own_rows: Array, is_port: bool) -> Proof:
-    others = own_rows[:0] if pairing.columns is None else own_rows[:, pairing.columns]
-    held = workers.both(
-        sources[1], lambda: hold(workers, sources[0], own_rows), lambda: hold(workers, sources[1], others)
-    )
-    return prove(workers, sources, pairing, list(held), own_rows, is_port)
+def _proof_of_port(workers: Workers, source: Source, target: Source, original: Side, own_rows: Array) -> Proof:
+    def port_held() -> tuple[Side, list[Check]]:
+        return reading.read(workers, target, reading.shapes_of(original)), hold(workers, target, own_rows)
+
+    ours, (ported, theirs) = workers.both(target, lambda: hold(workers, source, own_rows), port_held)
+    return prove(workers, [source, target], paired(original, ported), [ours, theirs], own_rows, is_port=True)
+
+
+def _proof_of_pair(workers: Workers, sources: list[Source], pairing: Pairing, own_rows: Array) -> Proof:
+    (a, b), others = sources, own_rows[:0] if pairing.columns is None else own_rows[:, pairing.columns]
+    held = workers.both(b, lambda: hold(workers, a, own_rows), lambda: hold(workers, b, others))
+    return prove(workers, sources, pairing, list(held), own_rows, is_port=False)
 
 
 def _by_kind(remarks: tuple[Remark, ...]) -> Iterator[str]:

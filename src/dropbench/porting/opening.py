@@ -1,6 +1,7 @@
 """From a source to the model that it names, beside that model's framework."""
 
 import inspect
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,6 +16,8 @@ from dropbench.porting.agreement import reference_scores
 from dropbench.porting.portable import Original, Portable, Slot
 from dropbench.porting.sources import KEPT, Source, literal_arguments
 from dropbench.results.kept import kept_network
+
+PACKAGE = "user_package"
 
 
 def package_of(framework: str) -> ModuleType:
@@ -58,8 +61,12 @@ def opened(source: Source) -> tuple[Original, Original | None]:
 
 
 def _from_python(file: Path, name: str) -> Any:
+    """The file may import what lies beside it, also with `from . import`, and what lies in the working folder."""
+    package = sys.modules[PACKAGE] = ModuleType(PACKAGE)
+    package.__path__ = [str(file.parent)]
+    sys.path += [str(file.parent), str(Path.cwd())]
     try:
-        module = run_file("user_model", str(file), file.read_bytes())
+        module = run_file(f"{PACKAGE}.user_model", str(file), file.read_bytes())
     except (Exception, SystemExit) as error:
         advice = "keep training code under `if __name__ == '__main__':`"
         raise UsageError(f"running {file.name} raised {type(error).__name__}: {brief(error)}; {advice}") from None

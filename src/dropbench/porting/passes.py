@@ -8,7 +8,7 @@ import numpy as np
 
 from dropbench.network import Activation, BatchNorm, Dense, Noise, Operation, Shape, Weights, of_layer
 from dropbench.network.operations.arithmetic import Combination, Concatenate
-from dropbench.network.operations.arrangement import Pad
+from dropbench.network.operations.arrangement import Flatten, Pad, Reshape
 from dropbench.network.operations.base import axis_of
 from dropbench.network.operations.convolution import Convolving, SeparableConvolution
 from dropbench.network.operations.noise import Gaussian, Masking
@@ -52,7 +52,9 @@ def simplified(network: Portable, fold: bool = False) -> Linked:
     """With `fold`, the network as it acts at inference, with every batch norm that allows it in its neighbour."""
     linked = _linked(network)
     for link in list(linked.links):
-        if isinstance(link.layer, Noise) and (fold or _does_nothing(link.layer)):
+        if (isinstance(link.layer, Noise) and (fold or _does_nothing(link.layer))) or (
+            isinstance(link.layer, Flatten | Reshape) and link.shape == link.sources[0].shape
+        ):
             linked.bypass(link, link.sources[0])
         elif isinstance(link.layer, SeparableConvolution):
             _separate(linked, link, link.layer)
@@ -64,6 +66,7 @@ def simplified(network: Portable, fold: bool = False) -> Linked:
             _as_global(link, link.layer)
         elif isinstance(link.layer, Combination | Concatenate):
             link.sources = [part for source in link.sources for part in _operands(link, source, users)]
+            _as_silu(link)
     for link in list(linked.links) if fold else ():
         if isinstance(link.layer, BatchNorm):
             _fold(linked, link, link.layer)
@@ -130,6 +133,13 @@ def _operands(link: Link, source: Link, users: Counter[Link]) -> list[Link]:
     if isinstance(outer, Concatenate) and isinstance(inner, Concatenate):
         return source.sources if axis_of(outer.axis, link.shape) == axis_of(inner.axis, link.shape) else [source]
     return source.sources
+
+
+def _as_silu(link: Link) -> None:
+    if link.layer and link.layer.kind == "multiply" and len(link.sources) == 2:
+        for x, gate in (link.sources, link.sources[::-1]):
+            if gate.layer and gate.layer.kind == "sigmoid" and gate.sources == [x]:
+                link.layer, link.sources = Activation(kind="silu"), [x]
 
 
 def _fold(linked: Linked, link: Link, layer: BatchNorm) -> None:

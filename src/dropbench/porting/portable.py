@@ -134,9 +134,6 @@ class Original(ABC):
         """
 
 
-Chain = refuse = refuse_shape = Any  # until the readers of Keras and MXNet are replaced
-
-
 def check_size(weights: int = 0, layers: int = 0, values: int = 0) -> None:
     """Readers call this as soon as they know a count, before they load or run anything."""
     limits = (weights, MOST_WEIGHTS, "weights"), (layers, MOST_LAYERS, "layers"), (values, MOST_VALUES, "values a row")

@@ -34,6 +34,9 @@ def hold(workers: Workers, source: Source, own_rows: Array) -> list[Check]:
 def prove(
     workers: Workers, sources: list[Source], pairing: Pairing, held: list[list[Check]], own_rows: Array, is_port: bool
 ) -> Proof:
+    if is_port and not _takes_and_gives_alike(pairing):
+        cause = f"{pairing.b.label} does not take and give what {pairing.a.label} does"
+        pairing.differences.append(Difference("other_signature", "", cause))
     layers, layouts = _same_layers(pairing), [] if is_port else list(_layouts(pairing))
     notes = [f"{each}." for each in layouts if layers.status != "pass"]
     if layouts and layers.status == "pass":
@@ -66,6 +69,12 @@ def prove(
         checks.append(predictions)
         notes[:0] = _row_notes(pairing, ours, theirs, len(own_rows))
     return Proof([held[0], checks + held[1]], notes)
+
+
+def _takes_and_gives_alike(pairing: Pairing) -> bool:
+    a, b = pairing.a.network, pairing.b.network
+    shapes = [[sorted(slot.shape for slot in slots) for slots in (each.inputs, each.outputs)] for each in (a, b)]
+    return shapes[0] == shapes[1] and not (pairing.inputs_moved or pairing.outputs_moved)
 
 
 def _shared_rows(pairing: Pairing, own_rows: Array) -> Array:

@@ -32,9 +32,11 @@ class Workers(Pool):
         """Each model has a process of its own. In a shared one, `import layers` would give both one module."""
         return self.frameworks.get(source.framework, self.frameworks["numpy"]).replace(label=source.key)
 
+    def begin(self, sources: list[Source]) -> None:
+        self.start(list(map(self.framework, sources)))
+
     def versions(self, sources: list[Source]) -> dict[str, dict[str, str]]:
-        self.start(frameworks := list(map(self.framework, sources)))
-        running, missing = self.survey(frameworks)
+        running, missing = self.survey(list(map(self.framework, sources)))
         for source in sources:
             if source.key in missing:
                 raise UsageError(f"{source.framework} cannot run: {missing[source.key]}")
