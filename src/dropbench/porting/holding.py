@@ -18,6 +18,7 @@ from dropbench.porting.segments import Segment, segments
 VALUES_IN_A_STEP = 1_000_000
 FURTHER_VALUES, FURTHER_STEPS = 200_000_000, 12  # for more evidence, when a comparison was too weak to fail
 MASK_VALUES, MASK_STEPS = 20_000_000, 600
+SWITCHED_OFF = "dropout_switched_off"
 SEVERITY = ("fail", "skipped", "convention", "pass")
 
 
@@ -189,13 +190,16 @@ class Holding:
             yield min(own, key=_gravity, default=missing)
 
     def _comes_on(self) -> Check:
-        off = [*self.network.stuck_off, *(self.model.layers[i].name for i, acted in self.acted.items() if not acted)]
+        idle = [self.model.layers[index].name for index, acted in self.acted.items() if not acted]
+        off = [*self.network.stuck_off, *idle]
         if not off and len(self.acted) < sum(layer.is_random for layer in self.model.noise.values()):
             return skipped(
                 "training_dropout", "a dropout layer had only zeros as input, or could not be seen", "too_weak"
             )
-        cause = f"{self.label}'s dropout never comes on in training", "pass the training mode on to it", "dropout_off"
-        return judged("training_dropout", len(off), 0, *cause, where=", ".join(off))
+        cause = f"{self.label}'s dropout never comes on in training", "pass the training mode on to it"
+        return judged(
+            "training_dropout", len(off), 0, *cause, "dropout_off" if idle else SWITCHED_OFF, where=", ".join(off)
+        )
 
 
 def _gravity(check: Check) -> tuple[int, float]:

@@ -7,7 +7,7 @@ import numpy as np
 from dropbench.network import Activation, Dropout, Noise, Operation, Shape, Weights, of_layer
 from dropbench.network.operations.activations import PReLU, Softmax
 from dropbench.network.operations.arithmetic import Affine, Combination, Concatenate
-from dropbench.network.operations.arrangement import Split, Transpose
+from dropbench.network.operations.arrangement import Flatten, Split, Transpose
 from dropbench.network.operations.base import Channelled, axis_of
 from dropbench.porting.graph import Graph
 from dropbench.porting.portable import Portable
@@ -53,6 +53,8 @@ def in_layout(network: Portable, channels_last: bool) -> Portable:
         elif isinstance(layer, IN_ANY_LAYOUT) and index not in tied:
             axes = next((moved[source].axes for source in sources if moved[source].axes != axes), axes)
             layer, weights = _along(axes, layer, shape, weights)
+        elif isinstance(layer, Flatten) and sum(size > 1 for size in shape) == 1:
+            axes = moved[sources[0]].axes  # as after a global pool, where the values' order is the same in any layout
         if layer.shares:
             layer = layer.replace(shares=graph.names[moved[model.owner(index)].place])
         place = graph.add(layer.name, layer, *(arranged(source, axes) for source in sources), **weights)

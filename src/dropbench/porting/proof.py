@@ -9,8 +9,10 @@ from dropbench.judge.findings import Cause, Check, judged, skipped
 from dropbench.network import Array
 from dropbench.porting.agreement import WITHOUT_FORMULA, agreement
 from dropbench.porting.differences import Difference, Pairing
+from dropbench.porting.holding import SWITCHED_OFF
 from dropbench.porting.in_training import folding, training_differences
 from dropbench.porting.jobs import Hold, Profile, RunModel
+from dropbench.porting.pairing import Side
 from dropbench.porting.portable import Remark
 from dropbench.porting.rows import fitted_to, generated, rows_within
 from dropbench.porting.sources import KEPT, Source
@@ -44,6 +46,11 @@ def prove(
     checks = [layers]
     if pairing.a.trains and pairing.b.trains:
         checks.append(_same_training(pairing, is_port))
+        if checks[-1].status == "pass":
+            held = [
+                [_as_meant(check, side) for check in own]
+                for own, side in zip(held, (pairing.a, pairing.b), strict=True)
+            ]
     elif any(pairing.folded):
         notes.append(f"{folding(pairing)}.")
     if pairing.columns is None or pairing.scores is None:
@@ -69,6 +76,13 @@ def prove(
         checks.append(predictions)
         notes[:0] = _row_notes(pairing, ours, theirs, len(own_rows))
     return Proof([held[0], checks + held[1]], notes)
+
+
+def _as_meant(check: Check, side: Side) -> Check:
+    """`base(x, training=False)` is Keras's own recipe for transfer learning, and no fault if both models follow it."""
+    if check.cause_id != SWITCHED_OFF or side.framework != "keras":
+        return check
+    return check.replace(status="convention", cause=f"{side.label} calls this dropout with training=False", fix="")
 
 
 def _takes_and_gives_alike(pairing: Pairing) -> bool:
