@@ -12,6 +12,7 @@ from dropbench.errors import UsageError
 
 DENSE = "sym.FullyConnected(data, num_hidden=4, name='first')"
 POOLED = "sym.Pooling(sym.Convolution(data, num_filter=2, kernel=(3, 3), name='conv'), kernel=(2, 2), stride=(2, 2))"
+STRIDED = "sym.Convolution(data, num_filter=2, kernel=(9, 9), stride=(8, 8), pad=(4, 4))"
 BLOCK = """
 import mxnet as mx
 from mxnet import autograd, nd
@@ -167,7 +168,7 @@ def test_a_symbol_from_before_version_1_is_read(inside, saved):
     [
         (POOLED, "any size"),
         (
-            "sym.FullyConnected(sym.Convolution(data, num_filter=2, kernel=(9, 9), stride=(8, 8), pad=(4, 4)), num_hidden=2)",
+            f"sym.FullyConnected({STRIDED}, num_hidden=2)",
             "fit any from",
         ),
     ],
