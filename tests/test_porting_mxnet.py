@@ -1,6 +1,7 @@
 """MXNet's models as the source and the target of `port` and `compare`."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -41,7 +42,7 @@ def with_warm_workers(inside):
 @pytest.fixture
 def saved(inside, tmp_path):
     def save(text, shape=(6,), name="net"):
-        inside("mxnet", _save, text, str(tmp_path / name), shape)
+        inside("mxnet", partial(in_mxnet.save_symbol, data=shape), text, str(tmp_path / name))
         return f"{name}-symbol.json"
 
     return save
@@ -61,10 +62,6 @@ def block(inside, tmp_path):
         "mxnet", in_mxnet.save_block, str(tmp_path / "net.py"), "Net", str(tmp_path / "net.params"), rows(6)
     )
     return write
-
-
-def _save(text, prefix, shape):
-    in_mxnet.save_symbol(text, prefix, data=shape)
 
 
 def rows(*shape):
@@ -134,12 +131,20 @@ def test_other_multipliers_are_named(saved):
         f"sym.Group([sym.LogisticRegressionOutput(x := {DENSE}), sym.SoftmaxOutput(x), sym.BlockGrad(x)])",
         f"sym.SoftmaxOutput(sym.reshape({DENSE}, (0, 2, 2)))",
         f"sym.SoftmaxOutput(sym.reshape({DENSE}, (0, 2, 2)), multi_output=True)",
+        f"sym.sum(sym.clip(x := {DENSE}, -1, 1) * x, axis=1)",
+        f"sym.max(sym.reshape({DENSE}, (0, 1, 2, 2)), axis=2)",
         "sym.reshape(sym.FullyConnected(data, num_hidden=1), (-1,))",
     ],
 )
-def test_output_layers_and_a_last_reshape_give_what_they_gave(inside, saved, text):
+def test_output_layers_reductions_and_a_last_reshape_give_what_they_gave(inside, saved, text):
     ported(saved(text))
     assert_same_outputs(inside, rows(6))
+
+
+def test_a_loss_that_was_saved_as_an_output_is_left_out_by_name(inside, tmp_path):
+    text = f"sym.Group([x := {DENSE}, sym.make_loss(sym.square(x - sym.var('label')), name='loss')])"
+    inside("mxnet", partial(in_mxnet.save_symbol, data=(6,), label=(4,)), text, str(tmp_path / "net"))
+    assert "'loss_output' is computed from a label" in said(ported("net-symbol.json"))
 
 
 def test_a_symbol_from_before_version_1_is_read(inside, saved):

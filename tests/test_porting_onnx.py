@@ -41,10 +41,10 @@ class Net(nn.Module):
         x = self.norm(F.silu(self.conv(image / 2 - 1)))
         x = x + self.slopes(self.depthwise(F.pad(x, (1, 1, 2, 0))))
         x = F.interpolate(F.max_pool2d(x, 3, 2, ceil_mode=True), scale_factor=2)
-        x = F.avg_pool2d(x * x.mean((2, 3), keepdim=True).sigmoid(), 2)
+        x = F.avg_pool2d(x * x.mean((2, 3), keepdim=True).sigmoid().expand_as(x), 2)
         x = torch.cat([x.view(x.size(0), -1), self.table(codes).flatten(1)], 1)
         first, second = F.gelu(self.row_norm(self.hidden(x))).split(4, 1)
-        return self.last(F.relu6(first) - F.hardswish(second)).softmax(1), second[:, 0]
+        return self.last(F.relu6(first) - F.hardswish(second)).softmax(1), F.hardtanh(second)[:, 0]
 """
 
 

@@ -1,22 +1,25 @@
 """Readings that do not depend on how a framework names its operators. `y` is the value to explain."""
 
+import math
 from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
 
 from dropbench.network import Array, Dense, Operation
-from dropbench.network.operations.activations import PReLU, Softmax
+from dropbench.network.operations.activations import Activation, PReLU, Softmax
 from dropbench.network.operations.arithmetic import Affine, Combination, Concatenate
-from dropbench.network.operations.arrangement import Crop, Flatten, Pad, Reshape, Split, Transpose
+from dropbench.network.operations.arrangement import Crop, Flatten, Pad, Reshape, Split, Transpose, Upsample
 from dropbench.network.operations.convolution import Convolution
-from dropbench.network.operations.pooling import GlobalPool
+from dropbench.network.operations.pooling import AveragePool, GlobalPool, MaxPool
 from dropbench.network.operations.windows import Pairs
 
-from ..code import units_last
+from ..code import short, units_last
 from .program import Read, Value, Weight, read, require
 
 Arithmetic = Literal["add", "subtract", "multiply", "divide"]
+Reduction = Literal["mean", "max", "sum"]
+FARTHEST_BOUND = 16  # beyond it, stretching would cost small values their last digits
 MOST_CONSTANTS = 10_000  # they are written out in model.py
 ACROSS_ROWS = "that works across the rows of a batch"
 
@@ -89,15 +92,44 @@ def concatenated(parts: Sequence[Value], axis: int) -> Read:
     return read(parts, Concatenate(axis=row_axis(parts[0], axis))) if len(parts) > 1 else read(parts)
 
 
-def reduced(y: Value, x: Value, kind: Literal["mean", "max", "sum"], axes: Sequence[int]) -> Read:
-    own = sorted(row_axis(x, axis) for axis in axes or range(x.rank))
-    last = own == list(range(1, x.rank - 1))
-    require(last or own == list(range(2, x.rank)), "over other axes than all those of space")
-    pooling: Literal["global_max_pool", "global_average_pool"] = (
-        "global_max_pool" if kind == "max" else "global_average_pool"
-    )
-    layer = GlobalPool(kind=pooling, channels_last=last, keep_axes=y.rank == x.rank)
-    return read(x, layer, Affine(times=float(x.array.size // y.array.size))) if kind == "sum" else read(x, layer)
+def broadcast(y: Value, x: Value) -> Read:
+    if x.shape == y.shape:
+        return read(x)
+    require(x.rank == y.rank, "that adds axes")
+    return upsampled(y, x)
+
+
+def upsampled(y: Value, x: Value) -> Read:
+    require(all(new % old == 0 for old, new in zip(x.shape, y.shape, strict=True)), "by a factor that is not whole")
+    factors = tuple(new // old for old, new in zip(x.shape, y.shape, strict=True))
+    last = factors[0] > 1
+    return read(x, Upsample(factor=short(factors[:-1] if last else factors[1:]), channels_last=last))
+
+
+def reduced(y: Value, x: Value, kind: Reduction, axes: Sequence[int]) -> Read:
+    """As pooling, between reshapes unless the axes are just those of space."""
+    own, sizes = sorted(row_axis(x, axis) for axis in axes or range(x.rank)), x.array.shape
+    first, end = own[0], own[-1] + 1
+    require(own == list(range(first, end)), "over axes that are not neighbours")
+    before, count, after = math.prod(sizes[1:first]), math.prod(sizes[first:end]), math.prod(sizes[end:])
+    pooling = GlobalPool(kind="global_max_pool" if kind == "max" else "global_average_pool")
+    layers: list[Operation]
+    if x.rank in (3, 4) and (first, end) in ((2, x.rank), (1, x.rank - 1)):
+        layers = [pooling.replace(channels_last=first == 1, keep_axes=y.rank == x.rank)]
+    elif after == 1:
+        layers = [Reshape(shape=(before, count)), pooling, reshaping(y)]
+    else:
+        window = MaxPool(kernel=(count, 1)) if kind == "max" else AveragePool(kernel=(count, 1))
+        layers = [Reshape(shape=(before, count, after)), window, reshaping(y)]
+    return read(x, *layers, Affine(times=float(count))) if kind == "sum" else read(x, *layers)
+
+
+def clipped(x: Value, low: float, high: float) -> Read:
+    """Between any two bounds, as a stretched ReLU6."""
+    require(-FARTHEST_BOUND < low < high < FARTHEST_BOUND, f"between {low:g} and {high:g}")
+    step = (high - low) / 6
+    stretched = Affine(times=_plain(1 / step), plus=_plain(-low / step))
+    return read(x, stretched, Activation(kind="relu6"), Affine(times=_plain(step), plus=_plain(low)))
 
 
 def softmax(x: Value, axis: int, kind: Literal["softmax", "log_softmax"] = "softmax") -> Read:

@@ -73,8 +73,8 @@ class Step(NamedTuple):
 
 
 def _is_same(layer: Operation, other: Operation) -> bool:
-    """Only a run in training shows that a batch norm is held."""
-    return layer.model_dump(exclude={"held"}) == other.model_dump(exclude={"held"})
+    """Only a run in training shows that a batch norm is held, and an unknown layer may look like any other."""
+    return isinstance(layer, Unknown) or layer.model_dump(exclude={"held"}) == other.model_dump(exclude={"held"})
 
 
 class Reading:
@@ -126,7 +126,9 @@ class Reading:
         for name, given in self.program.inputs.items():
             graph.input(name, given.array.shape[1:], given.array.dtype.name)
         for index, (layer, sources, weights, call, value) in enumerate(self.steps):
-            name = call.name if weights or value or isinstance(layer, Unknown) else f"{call.name}_{layer.kind}"
+            name = (
+                call.name if weights or value or isinstance(layer, Unknown) else f"{call.name}_{layer.kind}".lstrip("_")
+            )
             if isinstance(layer, Unknown):
                 graph.unknown(name or call.operator, layer.what, layer.shape, *sources)
                 continue

@@ -23,7 +23,7 @@ from dropbench.porting.portable import Original, Portable, ShapeNeeded, Traced, 
 from .files import cause
 from .recorder import Run, Stored
 from .shapes import Guess
-from .tape import Tape, listed
+from .tape import Tape, as_array, listed
 
 
 def _ignores_shape(layer: Operation) -> bool:
@@ -36,6 +36,7 @@ class MXNetModel(Original):
     device = mx.cpu()
     names: list[str]  # of its inputs
     layers: list[Operation]  # as last described
+    shapes: list[Shape]  # of their outputs
     flattened: list[str]
 
     @abstractmethod
@@ -78,8 +79,8 @@ class MXNetModel(Original):
         ):
             raise ShapeNeeded("what it does before it flattens a row depends on that")
         graph = run.graph()
-        for rows in (1, 3):
-            self._hold_to_inference(graph, [np.zeros((rows, *shape), np.float32) for shape in shapes])
+        self.shapes = [graph.shapes[index] for index in range(len(steps))]
+        self._hold_to_inference(graph, [np.zeros((1, *shape), np.float32) for shape in shapes])
         for name in (name for name, guess in guesses.items() if len(guess.shape) > 1):
             shape = ",".join(map(str, guesses[name].shape))
             graph.notes.append(f"the input {name!r} is taken to have the shape {shape}, which fits the weights")
@@ -87,7 +88,7 @@ class MXNetModel(Original):
         return run.portable(graph, states_shapes=list(shapes) == stated)
 
     def trace(self, inputs: list[Array], deltas: list[Array] | None) -> Traced:
-        run = self._recorded(inputs, training=deltas is not None)
+        run = self._recorded(inputs, training=deltas is not None, tapped=deltas is not None)
         reading, steps = run.reading, run.reading.aligned(self.layers)
         results = [value.array.reshape(-1, *value.shape) for value in reading.program.outputs]
         # Only dropout may be left out, and only at inference.
@@ -97,6 +98,10 @@ class MXNetModel(Original):
         ):
             return Traced(results, [None] * len(steps), {}, {})
         outputs = [reading.output(step) if step else None for step in steps]
+        outputs = [
+            each if each is None or each.shape[1:] == shape else None
+            for each, shape in zip(outputs, self.shapes, strict=True)
+        ]
         if deltas is None:
             return Traced(results, outputs, {}, {})
         return Traced(results, outputs, self._gradients(run, deltas), run.statistics())
@@ -106,7 +111,7 @@ class MXNetModel(Original):
         try:
             autograd.backward(
                 results,
-                [nd.array(delta, self.device).reshape(each.shape) for delta, each in zip(deltas, results, strict=True)],
+                [as_array(delta, self.device).reshape(each.shape) for delta, each in zip(deltas, results, strict=True)],
             )
         except mx.MXNetError:
             if any(isinstance(layer, Unknown) for layer in self.layers):  # some operators have no gradient
@@ -125,34 +130,35 @@ class MXNetModel(Original):
                 gradients[output_of(place)] = tap.grad.asnumpy().reshape(-1, *value.shape)
         return gradients
 
-    def _recorded(self, inputs: list[Array], training: bool) -> Run:
-        arrays = [nd.array(each, self.device) for each in inputs]
+    def _recorded(self, inputs: list[Array], training: bool, tapped: bool = False) -> Run:
+        arrays = [as_array(each, self.device) for each in inputs]
         with self.on_copies() as stored:
+            for dtype in {np.dtype(each.array.dtype).name for each in stored} & {"float16", "float64"}:
+                raise UsageError(f"its weights are {dtype}; convert it to float32 first, as Gluon's cast() does")
             # Frozen weights too: without its matrix's gradient, oneDNN gets that of a dense layer's bias wrong.
-            for array in [*arrays, *(each.array for each in stored)] if training else ():
+            for array in [*arrays, *(each.array for each in stored)] if tapped else ():
                 array.attach_grad()
             with autograd.record() if training else autograd.pause():
-                tape = Tape(dict(zip(self.names, arrays, strict=True)), training, tapped=training)
+                tape = Tape(dict(zip(self.names, arrays, strict=True)), training, tapped)
                 result = self.run(tape, arrays, stored)
         return Run(tape, result, stored, self.flattened)
 
     def _hold_to_inference(self, graph: Graph, inputs: list[Array]) -> None:
-        """The graph was read in training. Says where a call at inference does something else."""
-        case = "for a batch of one row" if len(inputs[0]) == 1 else "for a batch of three rows"
+        """The graph was read in training. Says where a call at inference, on one row, does something else."""
         try:
             reading = self._recorded(inputs, training=False).reading
         except Exception as error:
-            graph.obstacle("", f"at inference it fails {case}: {cause(error)}")
+            graph.obstacle("", f"it fails at inference on one row: {cause(error)}")
             return
         steps = reading.aligned(self.layers)
         for index, (layer, step) in enumerate(zip(self.layers, steps, strict=True)):
             if step is None and not isinstance(layer, Noise):
                 if not graph.obstacles:
-                    graph.obstacle(graph.names[index], f"at inference it does something else {case}")
+                    graph.obstacle(graph.names[index], "it does something else at inference, or for one row")
                 return
             if step and step.call.in_training and isinstance(layer, Noise) and graph.names[index] not in graph.stuck_on:
                 graph.stuck_on.append(graph.names[index])
             if step and step.call.in_training and isinstance(layer, BatchNorm) and not layer.held:
                 graph.obstacle(graph.names[index], "it uses the batch's statistics at inference too")
         if (extra := reading.steps[sum(step is not None for step in steps) :]) and not graph.obstacles:
-            graph.obstacle(extra[0].call.name, f"at inference it adds a {extra[0].layer.kind} layer {case}")
+            graph.obstacle(extra[0].call.name, f"it adds a {extra[0].layer.kind} layer at inference, or for one row")

@@ -10,6 +10,7 @@ from typing import Any
 from unittest.mock import patch
 
 import mxnet as mx
+import numpy as np
 from mxnet import gluon, nd, sym
 
 from dropbench.errors import UsageError
@@ -21,10 +22,25 @@ from . import files, recorder
 from .original import MXNetModel
 from .recorder import Stored
 from .shapes import Guess, worked_out
-from .symbols import SymbolGraph, parsed
-from .tape import Tape, listed
+from .symbols import LOSSES, SymbolGraph, parsed
+from .tape import Tape, as_array, listed
 
 MODELS = (gluon.Block, mx.mod.Module)
+USUAL_IN_LOSSES = {"grad_scale": 1, "smooth_alpha": 0, "use_ignore": False, "normalization": "null"}
+
+
+def _without_labelled(symbol: sym.Symbol, known: Collection[str]) -> tuple[sym.Symbol, list[str]]:
+    """The outputs that are predictions, and the names of the others: losses, which are computed from a label."""
+    kept, others = [], []
+    for index, name in enumerate(symbol.list_outputs()):
+        labels = [each for each in SymbolGraph(symbol[index]).variables if each.endswith("label") and each not in known]
+        if labels:
+            others.append(name)
+        else:
+            kept.append(symbol[index])
+    if not kept:
+        raise UsageError(f"its output needs the label {labels[0]!r}; save the part that predicts, from get_internals()")
+    return (sym.Group(kept) if others else symbol), others
 
 
 class SymbolModel(MXNetModel):
@@ -36,6 +52,7 @@ class SymbolModel(MXNetModel):
         fixed: Collection[str] = (),
     ) -> None:
         """A module knows its `inputs`, and their shapes once it is bound."""
+        symbol, self.left_out = _without_labelled(symbol, {*arrays, *(inputs or ())})
         self.symbol, self.graph, self.fixed = symbol, SymbolGraph(symbol), fixed
         self.arrays = {name: arrays[name].as_in_context(self.device) for name in symbol.list_inputs() if name in arrays}
         check_size(weights=sum(array.size for array in self.arrays.values()))
@@ -82,7 +99,16 @@ class SymbolModel(MXNetModel):
         return results[0] if len(results) == 1 else results
 
     def annotate(self, graph: Graph) -> None:
-        recorder.note_losses(graph, self.graph)
+        for node in (node for node in self.graph.operators() if node.operator in LOSSES):
+            own = (
+                f"{key}={text}"
+                for key, text in node.settings.items()
+                if parsed(text) != USUAL_IN_LOSSES.get(key, parsed(text))
+            )
+            loss = " and ".join([LOSSES[node.operator], *own])
+            graph.extra(node.name, f"as {node.operator} it also trains on a label, with {loss}")
+        for name in self.left_out:
+            graph.extra("", f"the output {name!r} is computed from a label")
 
     def outputs(self, inputs: list[Array]) -> list[Array]:
         given = dict(zip(self.names, inputs, strict=True))
@@ -132,7 +158,7 @@ class BlockModel(MXNetModel):
 
         def outputs(shape: Shape) -> list[Shape] | None:
             with suppress(Exception):
-                return [result.shape for result in self.outputs([nd.zeros((1, *shape)).asnumpy()])]
+                return [result.shape for result in self.outputs([np.zeros((1, *shape))])]
             return None
 
         return worked_out(next((each.shape for each in self.parameters if len(each.shape) > 1), None), outputs)
@@ -140,7 +166,7 @@ class BlockModel(MXNetModel):
     def prepare(self, shapes: Sequence[Shape]) -> None:
         self.names = recorder.input_names(len(shapes))
         if any(each._data is None for each in self.parameters):  # Gluon draws them in the first call
-            self.block(*(nd.zeros((2, *shape), self.device) for shape in shapes))
+            self.block(*(as_array(np.zeros((2, *shape)), self.device) for shape in shapes))
 
     @contextmanager
     def on_copies(self) -> Iterator[list[Stored]]:
@@ -155,7 +181,7 @@ class BlockModel(MXNetModel):
 
     def outputs(self, inputs: list[Array]) -> list[Array]:
         with self.on_copies():
-            return [each.asnumpy() for each in listed(self.block(*(nd.array(each, self.device) for each in inputs)))]
+            return [each.asnumpy() for each in listed(self.block(*(as_array(each, self.device) for each in inputs)))]
 
 
 def read(path: Path, weights: Path | None) -> Original:

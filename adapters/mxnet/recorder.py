@@ -14,7 +14,7 @@ from dropbench.porting.portable import Form, Parameter, Portable, Recording, Slo
 
 from ..dataflow.reading import Reading
 from .operations import READERS
-from .symbols import LOSSES, Node, SymbolGraph, parsed
+from .symbols import Node, SymbolGraph, parsed
 from .tape import Tape, has_wrong_gradient, listed
 
 
@@ -115,12 +115,6 @@ class Run:
         tensors |= {index: self.tape.live[step.value] for index, step in enumerate(reading.steps) if step.value}
         outputs = [reading.output(step) for step in reading.steps]
         return Recording(self.result, self.portable(graph), x, outputs, self.statistics(), parameters, tensors)
-
-
-def note_losses(graph: Graph, symbol: SymbolGraph) -> None:
-    for node in symbol.operators():
-        if node.operator in LOSSES:
-            graph.extra(node.name, f"as {node.operator} it also trains on a label, with {LOSSES[node.operator]}")
 
 
 def input_names(count: int) -> list[str]:

@@ -36,7 +36,7 @@ def _require_settled(family: Callable[[int], Shape], size: int, outputs: Outputs
         least -= 1
     while most < 2 * size and outputs(family(most + 1)) is not None:
         most += 1
-    if size != least and most - least >= FEW:
+    if size != least and (most - least >= FEW or size % FEW):
         raise ShapeNeeded(f"its weights fit any from {family(least)} to {family(most)}")
 
 

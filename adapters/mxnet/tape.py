@@ -5,18 +5,36 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
+import mxnet as mx
 import numpy as np
 from mxnet import autograd, gluon, nd
 from mxnet.ndarray import register
 
+from dropbench.network import Array
 from dropbench.network.operations.activations import SELU_ALPHA, SELU_SCALE
 
 from ..dataflow.program import Call, Program, Value
 from .symbols import Node, SymbolGraph, applied, operator_name, parsed
 
-# Symbols and arrays call other operators for the same arithmetic.
+# Symbols, arrays and `mxnet.np` call other operators for the same arithmetic.
 SAME_AS = {f"elemwise_{kind}": f"broadcast_{kind}" for kind in ("add", "sub", "mul", "div")}
-SAME_AS["_maximum"] = "broadcast_maximum"
+SAME_AS |= {
+    "_maximum": "broadcast_maximum",
+    "_npi_add": "broadcast_add",
+    "_npi_subtract": "broadcast_sub",
+    "_npi_multiply": "broadcast_mul",
+    "_npi_add_scalar": "_plus_scalar",
+    "_npi_subtract_scalar": "_minus_scalar",
+    "_npi_multiply_scalar": "_mul_scalar",
+    "_npi_true_divide_scalar": "_div_scalar",
+    "_npi_concatenate": "Concat",
+    "_npi_tanh": "tanh",
+    "_npx_relu": "relu",
+    "_npx_sigmoid": "sigmoid",
+    "_np_reshape": "Reshape",
+    "_npx_reshape": "Reshape",
+    "_np_transpose": "transpose",
+}
 BY_SHAPE_ALONE = {"ones_like", "zeros_like", "shape_array", "size_array"}
 # Methods of arrays that call no operator, or several.
 METHODS = {"reshape": "Reshape", "__getitem__": "__getitem__", "detach": "BlockGrad"}
@@ -25,6 +43,12 @@ METHODS = {"reshape": "Reshape", "__getitem__": "__getitem__", "detach": "BlockG
 def has_wrong_gradient(operator: str, settings: dict[str, Any]) -> bool:
     """Below zero, MXNet gives SELU the slope λ(α + y), where it is λα + y."""
     return operator == "LeakyReLU" and settings.get("act_type") == "selu"
+
+
+def as_array(values: Array, device: mx.Context) -> nd.NDArray:
+    """Of the kind that blocks take, which `npx.set_np()` changes."""
+    array = nd.array(values, device)
+    return array.as_np_ndarray() if mx.npx.is_np_array() else array
 
 
 def listed(given: Any) -> list[nd.NDArray]:
@@ -192,9 +216,11 @@ class Tape:
     def _tapped(self, value: Value, array: nd.NDArray) -> nd.NDArray:
         if not value.varies or array.dtype != np.float32:
             return array
-        self.taps[value] = nd.zeros(array.shape, array.context)
+        self.taps[value] = (
+            nd.zeros(array.shape, array.ctx) if type(array) is nd.NDArray else mx.np.zeros(array.shape, ctx=array.ctx)
+        )
         self.taps[value].attach_grad()
-        return nd.elemwise_add(array, self.taps[value])
+        return nd.elemwise_add(array, self.taps[value]) if type(array) is nd.NDArray else array + self.taps[value]
 
     def _bind(self, value: Value, array: nd.NDArray) -> None:
         self._values[id(array)], self.live[value] = value, array

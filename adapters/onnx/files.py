@@ -77,10 +77,12 @@ def _upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
         for each in (each for each in model.opset_import if each.domain in STANDARD):
             each.version = OLDEST_CONVERTED
     try:
-        return version_converter.convert_version(model, OLDEST_RUN)
+        model = version_converter.convert_version(model, OLDEST_RUN)
     except (RuntimeError, version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
         advice = f"export it again with set {OLDEST_RUN} or a later one"
         raise UsageError(f"its operator set {first} cannot be converted ({brief(error)}); {advice}") from None
+    del model.graph.value_info[:]  # the converter leaves some without a type
+    return model
 
 
 def _modernize(node: onnx.NodeProto, graph: onnx.GraphProto) -> None:

@@ -1,5 +1,6 @@
 """An ONNX file as the original of a port. It has no training mode and no gradients."""
 
+import math
 from collections.abc import Collection, Sequence
 from graphlib import TopologicalSorter
 from pathlib import Path
@@ -97,7 +98,7 @@ class OnnxModel(Original):
         if shapes is None and not states_shapes:
             raise ShapeNeeded("the file leaves some sizes open")
         shapes = self._checked(shapes, stated) if shapes else [shape[1:] for shape in stated]
-        check_size(values=sum(int(np.prod(shape)) for shape in shapes))
+        check_size(values=sum(map(math.prod, shapes)))
         self.batch = next((shape[0] for shape in stated if shape and shape[0] > 0), None)
         values = self._probed(shapes)
         program, names = self._program(values)
@@ -123,7 +124,10 @@ class OnnxModel(Original):
         names = list(dict.fromkeys([*self.results, *(each[0] for each in self.tensors if each)]))
         found, rows = dict(zip(names, self._run(self.showing, names, inputs), strict=True)), len(inputs[0])
         results = [found[name] if found[name].ndim > 1 else found[name][:, None] for name in self.results]
-        outputs = [each and found[each[0]].reshape(rows, *each[1]).astype(np.float32) for each in self.tensors]
+        outputs: list[Array | None] = [None] * len(self.tensors)
+        for index, (name, shape) in ((index, each) for index, each in enumerate(self.tensors) if each):
+            if found[name].size == rows * math.prod(shape):  # an unknown layer's size may depend on the values
+                outputs[index] = found[name].reshape(rows, *shape).astype(np.float32)
         return Traced(results, outputs, {}, {})
 
     def _checked(self, shapes: Sequence[Shape], stated: list[Shape]) -> list[Shape]:
@@ -193,7 +197,9 @@ class OnnxModel(Original):
 
 
 def _as_rows(array: Array, rows: int) -> Array:
-    return array if array.shape[:1] == (rows,) else np.resize(array, (rows, max(1, -(-array.size // rows))))
+    if not isinstance(array, np.ndarray):
+        raise UsageError("one of its outputs is a list or a map; export it with arrays as its outputs")
+    return array if array.shape[:1] == (rows,) else np.resize(array, (rows, max(1, math.ceil(array.size / rows))))
 
 
 def _in_order(nodes: list[onnx.NodeProto]) -> list[onnx.NodeProto]:

@@ -115,6 +115,11 @@ def _read_leaky(
     return _read_activation(y, x, act_type=act_type)
 
 
+@READERS.reads("clip")
+def _read_clip(y: Value, x: Value, *, a_min: float, a_max: float) -> Read:
+    return forms.clipped(x, a_min, a_max)
+
+
 @READERS.composes("clip", "hard_sigmoid", "broadcast_mul", "broadcast_maximum")
 @READERS.composes("_mul_scalar", "_div_scalar", "_maximum_scalar", "_minimum_scalar")
 def _read_spelled_out(y: Value) -> Read | None:

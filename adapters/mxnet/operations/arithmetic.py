@@ -62,8 +62,8 @@ def _concatenate(layer: Concatenate, site: Site) -> Code:
 
 
 @READERS.reads("Concat")
-def _read_concatenate(y: Value, *parts: Value, dim: int = 1) -> Read:
-    return forms.concatenated(parts, dim)
+def _read_concatenate(y: Value, *parts: Value, dim: int = 1, axis: int | None = None) -> Read:
+    return forms.concatenated(parts, dim if axis is None else axis)
 
 
 @TABLE.writes(Affine)

@@ -20,9 +20,7 @@ def _read_copy(y: Value, x: Value, *, dtype: str = "") -> Read:
 
 @READERS.reads("broadcast_like", "broadcast_to", "broadcast_axis")
 def _read_broadcast(y: Value, x: Value, *_: Value, shape: Any = (), axis: Any = (), size: Any = ()) -> Read:
-    require(x.shape[0] == y.shape[0], "along the channels")
-    factors = tuple(new // old for old, new in zip(x.shape[1:], y.shape[1:], strict=True))
-    return read(x) if x.shape == y.shape else read(x, Upsample(factor=short(factors)))
+    return forms.broadcast(y, x)
 
 
 @TABLE.writes(Flatten)
@@ -47,6 +45,8 @@ def _read_reshape(
     *_: Value,
     shape: Any = (),
     reverse: bool = False,
+    newshape: Any = (),
+    order: str = "C",
     target_shape: Any = (),
     keep_highest: bool = False,
     axis: Any = None,
@@ -182,9 +182,8 @@ def _upsample(layer: Upsample, site: Site) -> Code:
 
 @READERS.reads("repeat")
 def _read_repeat(y: Value, x: Value, *, repeats: int, axis: int | None = None) -> Read:
-    require(axis is not None and axis % x.rank > 1, "along an axis that is not one of space")
-    factors = (new // old for old, new in zip(x.shape[1:], y.shape[1:], strict=True))
-    return read(x, Upsample(factor=short(tuple(factors))))
+    require(axis is not None, forms.ACROSS_ROWS)
+    return forms.upsampled(y, x)
 
 
 @READERS.composes("repeat")

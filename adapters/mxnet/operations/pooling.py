@@ -1,6 +1,6 @@
 """Max, average and global pooling."""
 
-from typing import Any, Literal
+from typing import Any
 
 from dropbench.network.operations.pooling import AveragePool, GlobalPool, MaxPool, Pool
 
@@ -12,7 +12,7 @@ from .convolution import Sizes, even, sizes
 from .table import READERS, TABLE
 
 LOWEST = -3.4e38  # the operators take no infinite setting
-REDUCTIONS: dict[str, Literal["mean", "max", "sum"]] = {"mean": "mean", "max": "max", "sum": "sum"}
+REDUCTIONS: dict[str, forms.Reduction] = {"mean": "mean", "max": "max", "sum": "sum"}
 
 
 @TABLE.writes(MaxPool, AveragePool)

@@ -13,7 +13,7 @@ from dropbench.porting.portable import setting
 from ...code import unless
 from ...dataflow import curves, forms
 from ...dataflow.program import Read, Value, read, require
-from .table import READERS
+from .table import READERS, constant
 
 KINDS = {"Relu": "relu", "Tanh": "tanh", "Sigmoid": "sigmoid", "Softplus": "softplus", "HardSwish": "hard_swish"}
 
@@ -76,6 +76,19 @@ def _swish(y: Value, x: Value, *, alpha: float = 1.0) -> Read:
 @READERS.reads("PRelu")
 def _prelu(y: Value, x: Value, slope: Value) -> Read:
     return forms.prelu(x, slope, slope.array)
+
+
+@READERS.reads("Clip")
+def _clipped(
+    y: Value,
+    x: Value,
+    low: Value | None = None,
+    high: Value | None = None,
+    *,
+    min: float = -np.inf,
+    max: float = np.inf,
+) -> Read:
+    return forms.clipped(x, *(np.ravel(each)[0] for each in (constant(low, min), constant(high, max))))
 
 
 @READERS.composes("Clip", "HardSigmoid", "Mul", "Div", "Max", "Min")

@@ -1,7 +1,5 @@
 """Operators that join values, and arithmetic with constants."""
 
-from typing import Literal
-
 import numpy as np
 
 from dropbench.network.operations.arithmetic import Affine, Combination
@@ -11,7 +9,7 @@ from ...dataflow.program import Read, Value, read, require
 from .table import READERS, constant
 
 OF_TWO: dict[str, forms.Arithmetic] = {"Add": "add", "Sub": "subtract", "Mul": "multiply", "Div": "divide"}
-REDUCTIONS: dict[str, Literal["mean", "max", "sum"]] = {"ReduceMean": "mean", "ReduceMax": "max", "ReduceSum": "sum"}
+REDUCTIONS: dict[str, forms.Reduction] = {"ReduceMean": "mean", "ReduceMax": "max", "ReduceSum": "sum"}
 
 
 @READERS.reads(*OF_TWO)

@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from dropbench.network.operations.arrangement import Flatten, Upsample
+from dropbench.network.operations.arrangement import Flatten
 from dropbench.network.operations.dense import Embedding
 
-from ...code import short
 from ...dataflow import forms
 from ...dataflow.program import Read, Value, read, require
 from .table import READERS, constant
@@ -24,7 +23,7 @@ REPEATING = {
 
 @READERS.reads("Identity", "Expand")
 def _identity(y: Value, x: Value, shape: Value | None = None) -> Read:
-    return read(x)
+    return forms.broadcast(y, x)
 
 
 @READERS.reads("Cast", "CastLike")
@@ -117,7 +116,4 @@ def _upsample(
     require(mode == "nearest", f"with mode={mode}")
     repeats = nearest_mode in REPEATING.get(coordinate_transformation_mode, ())
     require(repeats, f"with {coordinate_transformation_mode} coordinates and nearest_mode={nearest_mode}")
-    require(all(new % old == 0 for old, new in zip(x.shape, y.shape, strict=True)), "by a factor that is not whole")
-    factors = tuple(new // old for old, new in zip(x.shape, y.shape, strict=True))
-    last = factors[0] > 1
-    return read(x, Upsample(factor=short(factors[:-1] if last else factors[1:]), channels_last=last))
+    return forms.upsampled(y, x)
