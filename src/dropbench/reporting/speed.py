@@ -175,38 +175,49 @@ def _how_to_write_it(table: pd.DataFrame) -> Iterator[Answer]:
     ranked = table[table.parity.isin(RANKED)]
     plain = ranked[ranked.loop == "plain"].set_index(["network", "framework"]).step_seconds.rename("plain_seconds")
     others = ranked[ranked.loop != "plain"].join(plain, on=["network", "framework"], how="inner")
-    details, pays, never = [], [], []
+    if others.empty:
+        return
+    details = []
     for (framework, loop), own in others.groupby(["framework", "loop"], sort=False):
-        gains, after = own.plain_seconds / own.step_seconds, own.pays_after_steps[np.isfinite(own.pays_after_steps)]
-        where = "" if len(after) == len(own) else f" at {len(after)} of {len(own)} sizes,"
-        when = f"after {_span(after.clip(lower=1), steps)} steps" if (after > 1).any() else "from the first step"
-        verdict = f"It pays{where} {when}" if len(after) else "It never clearly pays"
-        details.append(
-            f"{framework}, {loop} ({own.how.iloc[0]}): {_span(gains, times)} as many steps a second as the plain loop. "
-            f"{verdict}."
-        )
-        if loop == "compiled" and len(after):
-            pays.append(f"in {framework}{where} {when}")
-        elif loop == "compiled":
-            never.append(framework)
-    if pays:
-        headline = f"Compiling pays {'; '.join(pays)}" + (f"; never in {listed(never)}." if never else ".")
-    else:
-        headline = f"Plainly: compiling never pays in {listed(never)}." if never else "Compiled loops were not timed."
-    if details:
-        yield Answer("How should I write the loop?", "plain", headline, details)
+        gain = f"{_span(own.plain_seconds / own.step_seconds, times)} as many steps a second as the plain loop"
+        verdict = f"It pays {when}" if (when := _when_it_pays(own)) else "It never clearly pays"
+        details.append(f"{framework}, {loop} ({own.how.iloc[0]}): {gain}. {verdict}.")
+    loop, subject = ("compiled", "Compiling") if (others.loop == "compiled").any() else ("tuned", "A tuned loop")
+    whens = {name: _when_it_pays(own) for name, own in others[others.loop == loop].groupby("framework", sort=False)}
+    never = listed(name for name, when in whens.items() if not when)
+    pays = "; ".join(f"in {name} {when}" for name, when in whens.items() if when)
+    headline = f"{subject} pays {pays}" if pays else f"Plainly. {subject} never clearly pays in {never}"
+    headline += f"; never in {never}." if pays and never else "."
+    yield Answer("How should I write the loop?", "plain", headline, details)
+
+
+def _when_it_pays(own: pd.DataFrame) -> str:
+    """For one framework's loop at each size. Empty if it never does."""
+    after = own.pays_after_steps[np.isfinite(own.pays_after_steps)]
+    if after.empty:
+        return ""
+    when = f"after {_span(after.clip(lower=1), steps)} steps" if (after > 1).any() else "from the first step"
+    return when if len(after) == len(own) else f"at {len(after)} of {len(own)} sizes, {when}"
 
 
 def _cost_of_dropout(table: pd.DataFrame, leading: str) -> Iterator[Answer]:
-    measured, details = table[table.parity.isin(RANKED)].dropna(subset="dropout_cost"), []
-    for framework, own in measured.groupby("framework", sort=False):
-        parts = (
-            f"{_span(each.dropout_cost, '{:+.0%}'.format)} {loop}" for loop, each in own.groupby("loop", sort=False)
-        )
-        details.append(f"{framework}: {', '.join(parts)}.")
+    measured = table[table.parity.isin(RANKED)].dropna(subset="dropout_cost")
+    details = [
+        f"{framework}, {loop}: it {_what_dropout_adds(own)}."
+        for (framework, loop), own in measured.groupby(["framework", "loop"], sort=False)
+    ]
     if len(own := measured[measured.loop == leading]):
-        headline = f"In {leading} loops, it changes a step's time by {_span(own.dropout_cost, '{:+.0%}'.format)}."
+        headline = f"In {leading} loops, it {_what_dropout_adds(own)}."
         yield Answer("What does dropout itself cost?", "plain", headline, details)
+
+
+def _what_dropout_adds(own: pd.DataFrame) -> str:
+    clear = own.dropout_cost[own.dropout_cost_low > 0]
+    if clear.empty:
+        return "adds too little to a step to tell from noise"
+    unclear = len(own) - len(clear)
+    rest = f", and too little to tell in {unclear} of {len(own)} cases" if unclear else ""
+    return f"adds {_span(clear, '{:.0%}'.format)} to a step{rest}"
 
 
 def _left_out(results: Results) -> list[str]:

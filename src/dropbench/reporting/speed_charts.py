@@ -1,6 +1,6 @@
 """The charts of times."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import pandas as pd
@@ -23,14 +23,12 @@ class Quantity(NamedTuple):
 
 STEP = Quantity("A training step", "step_seconds", "microseconds", 1e6)
 LATENCY = Quantity("Predicting one row", "latency_seconds", "microseconds", 1e6)
-BY_SIZE = (
-    STEP,
+COSTS = (
     Quantity("Time to the first step", "first_step_seconds", "seconds"),
     Quantity("Memory that building and training add", "memory_bytes", "megabytes", 1e-6, False),
     Quantity("What dropout adds to a step", "dropout_cost", "percent", 100, False),
 )
-BY_WIDTH = (
-    LATENCY._replace(title="Predicting one row, median"),
+MORE_INFERENCE = (
     Quantity("Predicting one row, 99th percentile", "latency_p99_seconds", "microseconds", 1e6),
     Quantity("Predicting large batches", "rows_per_second", "rows a second"),
 )
@@ -42,7 +40,8 @@ class Speed:
     def __init__(self, results: Results) -> None:
         self.table = speed.named_timings(results)
         self.ranked = self.table[self.table.parity.isin(RANKED)]
-        self.loops = [loop for loop in LOOPS if (self.table.loop == loop).any()]
+        timed, leading = (loop for loop in LOOPS if (self.table.loop == loop).any()), speed.leading_loop(self.table)
+        self.loops = sorted(timed, key=lambda loop: loop != leading)
         self.colour = by_framework(list(results.manifest.frameworks))
         self.is_grid = results.manifest.kind == "time" and self.table.network.nunique() > 1
 
@@ -61,17 +60,23 @@ class Speed:
                 height = rows.loop.nunique() * (16 + 12 * rows.framework.nunique())
                 yield f"{quantity.title}: {network}", chart(table, dots, height=height)
 
-    def curves(self) -> Iterator[tuple[str, Chart]]:
-        """Over the widths, at each batch size. Over the batch sizes too, where there is more than one."""
+    def main_curves(self) -> Iterator[tuple[str, Chart]]:
+        return self._curves([STEP], [LATENCY])
+
+    def other_curves(self) -> Iterator[tuple[str, Chart]]:
+        return self._curves(COSTS, MORE_INFERENCE)
+
+    def _curves(self, of_training: Iterable[Quantity], of_inference: Iterable[Quantity]) -> Iterator[tuple[str, Chart]]:
+        """Over the widths, at each batch size. A step, or a single width, is also drawn over the batch sizes."""
         rows = self.ranked
         over_widths, over_batches = rows.width.nunique() > 1, rows.batch.nunique() > 1
-        for quantity in BY_SIZE:
+        for quantity in of_training:
             for batch, own in rows.groupby("batch") if over_widths else ():
                 yield from self._curve(own, quantity, "width", f", batch {batch}")
             if over_batches and (quantity is STEP or not over_widths):
                 for width, own in rows.groupby("width", dropna=False):
                     yield from self._curve(own, quantity, "batch", "" if pd.isna(width) else f", width {width}")
-        for quantity in BY_WIDTH if over_widths else ():
+        for quantity in of_inference if over_widths else ():
             yield from self._curve(rows[rows.batch == rows.batch.min()], quantity, "width", "")
 
     def _curve(self, rows: pd.DataFrame, quantity: Quantity, along: str, where: str) -> Iterator[tuple[str, Chart]]:
