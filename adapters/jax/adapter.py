@@ -14,7 +14,7 @@ from dropbench.network import Array, Model, Weights, is_matrix, stack_of
 from .network import Network, State
 from .programs import programs_of
 from .settings import OPTIONS, cache_folder
-from .stacks import StackedNetwork
+from .stacks import stacked_network
 
 MOST_VALUES, MOST_ENTRIES = 1_000_000, 64  # in the array of steps, or of tiles of rows, that one call takes
 ALIGNMENT = 64  # bytes. JAX reads an array that starts at a multiple of this in place, and copies any other.
@@ -34,7 +34,7 @@ class Keys:
 class JaxAdapter(Adapter):
     stacks = True
     packages = ("jax", "equinox", "optax")
-    single, stacked = Network, StackedNetwork
+    single = Network  # of one model
 
     @classmethod
     def use_device(cls, device: str) -> None:
@@ -49,7 +49,7 @@ class JaxAdapter(Adapter):
         self.model, self.stack = model, stack_of(weights)
         # Only a schedule needs the length of an epoch. Without one, short and whole trainings share their programs.
         compiled = model if model.optimizer.schedule else model.replace(steps_per_epoch=1)
-        self.network = (self.stacked if self.stack else self.single)(compiled)
+        self.network = stacked_network(compiled) if self.stack else self.single(compiled)
         self.programs = programs_of(self.network)
         size = self.network.block
         self.blocks = [slice(first, first + size) for first in range(0, math.prod(self.stack), size)]
@@ -153,7 +153,9 @@ class JaxAdapter(Adapter):
         return jax.tree.map(lambda *parts: np.concatenate(parts)[wanted], *blocks)
 
     def _first_rows(self, values: Array, rows: int) -> Array:
-        return values.swapaxes(1, 2)[:, :rows] if self.network.is_transposed else values[:rows]
+        if not self.stack:
+            return values[:rows]
+        return (values.swapaxes(1, 2) if self.network.is_transposed else values)[:, :rows]
 
     def _turned(self, name: str, array: Array) -> Array:
         """From the spec's layout to the network's, or back."""

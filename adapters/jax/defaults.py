@@ -1,4 +1,6 @@
 from collections.abc import Callable
+from functools import cache
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -15,22 +17,33 @@ def dense(inputs: int, units: int) -> tuple[Array, Array]:
 
 
 def dropout(x: Array, rate: float, force_training: bool) -> Array:
-    return np.asarray(eqx.nn.Dropout(rate)(x, key=jax.random.key(0), inference=False if force_training else None))
+    layer = eqx.filter_jit(eqx.nn.Dropout(rate))
+    return np.asarray(layer(x, key=jax.random.key(0), inference=False if force_training else None))
 
 
 def optimizer(kind: str, start: float, **settings: float) -> Callable[[float, float], float]:
-    # optax.adam takes no weight decay.
-    make = optax.adamw if "weight_decay" in settings else getattr(optax, kind)
-    weight = jnp.float32(start)
-    state = make(1.0, **settings).init(weight)
+    first, update = _programs(kind, **settings)
+    weight = np.float32(start)
+    state = first(weight)
 
     def step(gradient: float, rate: float) -> float:
         nonlocal weight, state
-        change, state = make(rate, **settings).update(jnp.float32(gradient), state, weight)
-        weight = optax.apply_updates(weight, change)
+        weight, state = update(weight, state, np.float32(gradient), rate)
         return weight.item()
 
     return step
+
+
+@cache
+def _programs(kind: str, **settings: float) -> tuple[Callable, Callable]:
+    """Run eagerly, each of an optimizer's operations would be compiled by itself."""
+    make = optax.adamw if "weight_decay" in settings else getattr(optax, kind)  # optax.adam takes no decay
+
+    def update(weight: Any, state: Any, gradient: Any, rate: Any) -> tuple[Any, Any]:
+        change, state = make(rate, **settings).update(gradient, state, weight)
+        return optax.apply_updates(weight, change), state
+
+    return jax.jit(make(1.0, **settings).init), jax.jit(update)
 
 
 def first_rate(schedule: Callable[[int], float]) -> float:
@@ -50,7 +63,7 @@ def loss(kind: str, scores: Array, y: Array) -> tuple[Array, Array]:
 
 def batch_norm(x: Array) -> tuple[Array, Array, Array]:
     layer, state = eqx.nn.make_with_state(eqx.nn.BatchNorm)(1, "rows", mode="batch")
-    output, state = jax.vmap(layer, in_axes=(0, None), out_axes=(0, None), axis_name="rows")(x, state)
+    output, state = jax.jit(jax.vmap(lambda row: layer(row, state), out_axes=(0, None), axis_name="rows"))(x)
     return jax.device_get((output, *state.get(layer.batch_state_index)))
 
 

@@ -29,9 +29,13 @@ class State(NamedTuple):
 class Network:
     model: Model
 
-    block: ClassVar[int] = 1  # models that one call of a program takes
-    tile: ClassVar[int] = 128  # rows that it predicts at a time
+    tile: ClassVar[int] = 128  # rows that a program predicts at a time
     is_transposed: ClassVar[bool] = False  # whether its matrices and values have the spec's axes the other way round
+
+    @property
+    def block(self) -> int:
+        """The models that one call of a program takes."""
+        return 1
 
     def outputs(
         self, weights: Tensors, x: Tensor, keys: Tensor | None = None, taps: Tensors | None = None

@@ -1,4 +1,4 @@
-"""The network that stacks train. Its products have the one form for which XLA writes fast code of its own."""
+"""The networks that stacks train, a block of models at a time."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,14 +6,18 @@ from typing import Any
 import jax
 from jax.lax import optimization_barrier
 
-from dropbench.network import Activation, Dense, Dropout, Operation
+from dropbench.network import Activation, Dense, Dropout, Model, Operation
 
 from .network import Network
 from .operations import Call, Tensor
 
+BLOCK_WEIGHTS = 60_000
+SMALL_BATCH = 32  # the most rows for which XLA writes its own code for a product
+
 
 @jax.custom_vjp
 def product(weight: Tensor, columns: Tensor) -> Tensor:
+    """It and its gradients have the one form for which XLA writes fast code of its own."""
     return weight @ columns
 
 
@@ -33,10 +37,20 @@ def dense(layer: Dense, call: Call, columns: Tensor) -> Tensor:
 
 
 class StackedNetwork(Network):
-    """Values have a column for each row of the batch, so that the usual batch sizes fill whole vectors."""
-
-    block = 10  # so many models stay in the cache, and one program serves stacks of any size
     tile = 32
+
+    @property
+    def block(self) -> int:
+        """As many as stay in the cache. One program serves stacks of any size, and the usual ones divide evenly."""
+        return next((size for size in (10, 5, 2) if size * self.model.parameters <= BLOCK_WEIGHTS), 1)
+
+    def for_a_block(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return jax.vmap(function) if self.block > 1 else super().for_a_block(function)
+
+
+class StackedInColumns(StackedNetwork):
+    """Values have a column for each row of the batch, so that a small batch fills whole vectors."""
+
     is_transposed = True
 
     def inputs(self, x: Tensor) -> dict[int, Tensor]:
@@ -53,5 +67,6 @@ class StackedNetwork(Network):
             return super().apply(layer, call, columns)
         return super().apply(layer, call, columns.T).T
 
-    def for_a_block(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return jax.vmap(function)
+
+def stacked_network(model: Model) -> Network:
+    return StackedInColumns(model) if model.batch_size <= SMALL_BATCH else StackedNetwork(model)
