@@ -90,8 +90,11 @@ def test_a_network_that_differs_from_its_twin_without_dropout_fails_that_check()
 def test_a_thousandth_in_one_layer_is_caught_at_inference(hidden, index):
     class Off(NumpyAdapter):
         def forward(self, x):
-            outputs = super().forward(x)
-            return [output * 1.001 if place == index else output for place, output in enumerate(outputs)]
+            values = {-1: x}
+            for place in range(len(model.layers)):
+                values[place] = self.reference.layer(place, values, self.current, training=False)[0]
+                values[place] *= 1.001 if place == index else 1
+            return list(values.values())[1:]
 
     model = Model(
         inputs=32,
@@ -100,12 +103,13 @@ def test_a_thousandth_in_one_layer_is_caught_at_inference(hidden, index):
     )
     random = np.random.default_rng(0)
     weights = {name: random.normal(0, (2 / shape[0]) ** 0.5, shape) for name, shape in model.shapes.items()}
-    x = random.normal(size=(64, 32)).astype(np.float32)
+    x = random.normal(size=(32, 32)).astype(np.float32)
     for adapter, status in ((NumpyAdapter, "pass"), (Off, "fail")):
         judge = Judge(model)
         judge.add(Step.at_inference(x, weights, adapter(model, weights, 0).forward(x)))
-        assert [check.status for check in judge.checks()] == [status]
-    assert judge.checks()[0].where.startswith(f"layer {index} ")
+        (check,) = judge.checks()
+        assert check.status == status
+    assert check.where.startswith(f"layer {index} ")
 
 
 def test_a_deep_network_is_proven_without_the_gradients_of_its_layers():
@@ -121,7 +125,7 @@ def test_a_deep_network_is_proven_without_the_gradients_of_its_layers():
 def test_scores_come_from_predictions_that_were_checked(tmp_path):
     (tmp_path / "late.py").write_text(
         "from dropbench.adapters.numpy import NumpyAdapter\nclass Late(NumpyAdapter):\n    def predict(self, x):\n"
-        "        scores = super().predict(x)\n        scores[1500:1501] = 0\n        return scores\n"
+        "        scores = super().predict(x)\n        scores[77:78] *= len(x) != 500\n        return scores\n"
     )
     mnist = dropbench.load_experiment(ROOT / "src" / "dropbench" / "experiments" / "mnist.toml")
     small = mnist.replace(

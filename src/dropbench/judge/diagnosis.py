@@ -109,6 +109,10 @@ class Case:
         errors = (failed.got - expected.value) / (failed.expected.error + TINY)
         return np.nan_to_num(np.ravel(errors), nan=1e30).clip(-1e30, 1e30)
 
+    def mends(self, reference: Reference, failure: Failure) -> bool:
+        closer = np.abs(self.residuals(reference, failure)).max() < max(1, failure.found.ratio / 2)
+        return bool(closer and self.again(reference, failure).ratio <= 1)
+
     def draws_fit(self, reference: Reference, index: int | None) -> bool:
         """Any mask passes a replay, so a cause must also fit the share of values that its layer dropped."""
         masks = MaskAudit(reference.model)
@@ -173,12 +177,15 @@ def _explanations(
     fitting: list[tuple[Explanation, Failures]] = []
     beginnings: list[Explanation] = []  # that mend the first failing step and not the later ones
 
-    def attempt(explanation: Explanation) -> bool:
+    def attempt(explanation: Explanation, aim: Failure) -> bool:
+        """`aim` is the step that it must mend first, which is cheap to try."""
         changed = _under(reference, explanation)
-        if changed is None or not np.abs(case.residuals(changed, failure)).max() < max(1, failure.found.ratio / 2):
+        if changed is None or not case.mends(changed, aim):
             return False
         left = case.failures(changed)
-        if failure.found.key in left or not left.keys() <= failures.keys():
+        if not left.keys() <= failures.keys():
+            return False
+        if failure.found.key in left:
             if len(explanation) == 1 and not any(each[0].id == explanation[0].id for each in beginnings):
                 beginnings.append(explanation)
             return False
@@ -191,11 +198,11 @@ def _explanations(
         taken = {suspect.id for suspect in first}
         for suspect in _named(base.model, again.found):
             if suspect.id not in taken:
-                attempt((*first, suspect))
+                attempt((*first, suspect), again)
         if not any(len(left) == 0 for _, left in fitting):
             for setting in _settings(base.model, again.found):
                 if f"wrong_{setting.name}" not in taken:
-                    any(attempt((*first, suspect)) for suspect in _fitted(case, base, setting, again))
+                    any(attempt((*first, suspect), again) for suspect in _fitted(case, base, setting, again))
 
     attempt_each_after((), reference, failure)
     for first in list(beginnings):
