@@ -32,7 +32,7 @@ PLACEMENTS = {"hidden": ("dropout",), "input": ("input_dropout",), "both": ("inp
 FOLDS = 5
 VALIDATION = 0.15
 STEPS = 2000
-# For what numpy32 cannot train: the others, the fastest first, with what each needs.
+# For what numpy32 cannot train: the others, with what each needs. JAX is the fastest once it has compiled.
 FRAMEWORKS = {"jax": "optax", "torch": "torch", "keras": "keras", "mxnet": "mxnet"}
 MAX_VARIANTS = 200
 Values = str | Sequence[Any]  # a list, or 'a,b'
