@@ -7,6 +7,7 @@ import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from subprocess import PIPE, TimeoutExpired
 from tempfile import TemporaryDirectory
@@ -100,28 +101,19 @@ def table(folder: str, rows: int, features: int) -> Path:
 
 
 def line(work: str, theirs: float, own: float, target: float | None = None) -> str:
-    return f"{work}: {theirs:.1f} s against {own:.1f} s = {theirs / own:.2f}x" + (
-        f"; target {target:g}x" if target else ""
-    )
+    goal = f"; target {target:g}x" if target else ""
+    return f"{work}: {theirs:.1f} s against {own:.1f} s = {theirs / own:.2f}x{goal}"
 
 
 def against_jax(work: str, cases: list[str], repeats: int, python: str) -> Lines:
     """Each side runs twice. The second time, both find their compiled programs in a cache."""
-    peer, own = (
-        (*cases, "--repeats", repeats),
-        (cases[0].partition("/")[0], "--repeats", repeats, "--frameworks", "jax"),
-    )
+    peer = partial(plain, "jax", *cases, "--repeats", repeats, python=python)
+    own = partial(ours, cases[0].partition("/")[0], "--repeats", repeats, "--frameworks", "jax")
     with nothing_compiled() as cache:
-        theirs, found = plain("jax", *peer, python=python, environment=cache)
-        yield line(f"{work}, JAX {found['version']} by hand", theirs, first := ours(*own), 1.5)
-        yield line(
-            "  run again, with both caches filled", plain("jax", *peer, python=python, environment=cache)[0], ours(*own)
-        )
-    yield line(
-        "  the first run, if the peer puts each variant on a thread",
-        plain("jax", *peer, "--threads", python=python)[0],
-        first,
-    )
+        theirs, found = peer(environment=cache)
+        yield line(f"{work}, JAX {found['version']} by hand", theirs, first := own(), 1.5)
+        yield line("  run again, with both caches filled", peer(environment=cache)[0], own())
+    yield line("  the first run, if the peer puts each variant on a thread", peer("--threads")[0], first)
 
 
 def sonar(options: argparse.Namespace) -> Lines:
@@ -133,10 +125,8 @@ def mnist(options: argparse.Namespace) -> Lines:
 
 
 def ensemble(_: argparse.Namespace) -> Lines:
-    theirs, own = (
-        plain("torch", *SONAR, "--repeats", 10, "--fast")[0],
-        ours("sonar", "--repeats", 10, "--frameworks", "torch"),
-    )
+    theirs = plain("torch", *SONAR, "--repeats", 10, "--fast")[0]
+    own = ours("sonar", "--repeats", 10, "--frameworks", "torch")
     yield line("Sonar, 300 models, PyTorch's vmap ensemble", theirs, own, 2)
 
 

@@ -162,6 +162,7 @@ class Candidates:
     def ready(self, name: str) -> tuple[Timed, Built]:
         kind, trial = self._kind(name), self._trial(0)
         start_seconds = _start_seconds(kind) if self.job.is_grid else 0.0
+        self.host.tick(None)
         before, start = _settled_memory(), perf_counter()
         network = trial.begin(kind)
         build_seconds, grown = perf_counter() - start, peak_memory()
