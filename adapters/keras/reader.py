@@ -70,6 +70,7 @@ class KerasModel(Original):
             obstacles=tuple(dict.fromkeys(obstacles)),
             extras=(*network.extras, *self.extras),
             stuck_on=tuple(names.get(name, name) for name in other.stuck_on),
+            notes=(*network.notes, *_overridden(self.model)),
             states_shapes=known and hasattr(self.model, "inputs"),
         )
 
@@ -158,6 +159,16 @@ class KerasModel(Original):
 
 def _arrays(result: Any) -> list[Array]:
     return list(map(np.array, by_name(result)[1].values()))
+
+
+def _overridden(model: keras.Layer) -> Iterator[str]:
+    """Keras 3 gives each layer of a functional model that model's mode, whatever the layer was called with."""
+    for holder in model._flatten_layers():
+        for nodes in getattr(holder, "_nodes_by_depth", {}).values():
+            for node in nodes:
+                follows_mode = isinstance(node.operation, keras.Model | keras.layers.BatchNormalization)
+                if follows_mode and node.arguments.kwargs.get("training") is False:
+                    yield f"Keras 3 overrides the training=False of {node.operation.name!r}, so it trains like the rest"
 
 
 def _stated_inputs(model: keras.Layer, count: int) -> Any:

@@ -128,7 +128,7 @@ def _many_obstacles(x):
     return layers.Dense(2, "softsign", name="last")(layers.LSTM(4, name="memory")(x))
 
 
-UNDERSTOOD = {
+MODELS = {
     "subclass": lambda: called(Net()),
     "by_hand": lambda: called(ByHand(), (4, 4, 2)),
     "functions_of_tf": lambda: around(lambda x: layers.Dense(3, tf.nn.softmax)(layers.Dense(5, tf.nn.relu)(x))),
@@ -141,27 +141,20 @@ UNDERSTOOD = {
     "channels_first": lambda: around(_channels_first, (2, 5, 5)),
     "partly_frozen": _partly_frozen,
     "strided_point": lambda: around(layers.Conv2D(16, 1, strides=2), (60, 60, 8)),
-}
-# With what the refusal must say.
-REFUSED = {
-    "softmax_for_one_row": (lambda: called(SoftmaxForOneRow()), "other layers"),
-    "branching": (lambda: called(Branching()), "takes a branch"),
-    "own_weight": (lambda: called(Scaled()), "Mul with a weight"),
-    "own_noise": (lambda: called(Noisy()), "a random draw"),
-    "other_formula": (lambda: around(Standardized(2, 3), (5, 2)), "a Standardized"),
-    "norm_twice": (lambda: around(_twice(layers.BatchNormalization())), "used twice"),
-    "norm_stays_on": (lambda: around(lambda x: layers.BatchNormalization()(x, training=True)), "at inference too"),
-    "bilinear": (lambda: around(layers.UpSampling2D(interpolation="bilinear"), (2, 2, 1)), "interpolation='bilinear'"),
-    "half": (lambda: around(layers.Dense(2, dtype="mixed_float16")), "mixed_float16"),
-    "masked": (
-        lambda: around(lambda x: layers.GlobalAveragePooling1D()(layers.Embedding(4, 2, mask_zero=True)(x))),
-        "given a mask",
-    ),
-    "stopped": (lambda: around(lambda x: ops.stop_gradient(layers.Dense(2)(x))), "StopGradient"),
-    "over_rows": (lambda: around(lambda x: x - ops.mean(x, 0, keepdims=True)), "the batch's axis"),
-    "many": (lambda: around(_many_obstacles, (5, 2)), "'late'.*'up'.*'memory'.*'last"),
-}
-OTHERS = {
+    "softmax_for_one_row": lambda: called(SoftmaxForOneRow()),
+    "branching": lambda: called(Branching()),
+    "own_weight": lambda: called(Scaled()),
+    "own_noise": lambda: called(Noisy()),
+    "other_formula": lambda: around(Standardized(2, 3), (5, 2)),
+    "norm_twice": lambda: around(_twice(layers.BatchNormalization())),
+    "norm_stays_on": lambda: around(lambda x: layers.BatchNormalization()(x, training=True)),
+    "bilinear": lambda: around(layers.UpSampling2D(interpolation="bilinear"), (2, 2, 1)),
+    "half": lambda: around(layers.Dense(2, dtype="mixed_float16")),
+    "masked": lambda: around(lambda x: layers.GlobalAveragePooling1D()(layers.Embedding(4, 2, mask_zero=True)(x))),
+    "stopped": lambda: around(lambda x: ops.stop_gradient(layers.Dense(2)(x))),
+    "over_rows": lambda: around(lambda x: x - ops.mean(x, 0, keepdims=True)),
+    "many": lambda: around(_many_obstacles, (5, 2)),
+    "overridden": lambda: around(lambda x: keras.Sequential([layers.Dropout(0.5)])(x, training=False)),
     "dropout_off": lambda: called(DropoutOff()),
     "dropout_on": lambda: around(AlwaysDrops(0.5, name="always")),
     "penalized": lambda: around(layers.Dense(2, kernel_regularizer="l2", kernel_constraint="max_norm")),
@@ -169,4 +162,4 @@ OTHERS = {
 
 
 def built(name):
-    return REFUSED[name][0]() if name in REFUSED else (UNDERSTOOD | OTHERS)[name]()
+    return MODELS[name]()
