@@ -384,7 +384,7 @@ def test_compare_says_for_which_layout_two_models_are_the_same(inside, tmp_path)
     for first, shape in ((True, "3, 2, 2"), (False, "2, 2, 3")):
         results = dropbench.compare("images.keras", f"net.py:load({first})")
         assert not unproven(results)
-        assert re.search(rf"net\.py.*\({shape}\)", " ".join(results.manifest.notes))
+        assert f"({shape}), and the verdict holds for that layout alone" in " ".join(results.checks.cause)
 
 
 def written_and_read(network, folder):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from dropbench.network import Activation, Model
 
-from ..listing import TAKEN, Listing, identifier
+from ..listing import Listing, identifier
 
 # A number that is a whole argument, with its keyword or else the layer whose first argument it is.
 ARGUMENT = re.compile(r"(?:(\w+)=|(\w+)\(|, )(\d[\d.e-]*)(?=[,)])")
@@ -72,8 +72,8 @@ def _branching(model: Model) -> Iterator[range]:
 
 def _block(listing: Listing, layers: range, statements: list[Lines]) -> Block | None:
     model, names = listing.model, listing.names
-    words = zip(*(names[index].split("_")[:-1] for index in layers if model.weight_shapes(index)), strict=False)
-    prefix = "_".join(same[0] for same in takewhile(lambda each: len(set(each)) == 1, words))
+    prefix = _prefix([names[index] for index in layers])
+    prefix = prefix or _prefix([names[index] for index in layers if model.weight_shapes(index)])
     shared = {index for index, layer in enumerate(model.layers) if layer.shares}
     shared |= {*map(model.owner, shared), *(at for at in layers if listing.codes[at].call.count("{layer}") > 1)}
     if not prefix or not shared.isdisjoint(layers):
@@ -84,15 +84,18 @@ def _block(listing: Listing, layers: range, statements: list[Lines]) -> Block | 
     for index in (index for index in layers if index not in own.values()):
         own[identifier(model.layers[index].kind, "layer", {*own, *others})] = index
     variables = {listing.variables[layers.start - 1]: "inputs"}
-    for suffix, index in own.items():
-        if listing.variables[index] != "x":
-            taken = {*TAKEN, "name", "layers", "ops", *variables.values()}
-            variables[listing.variables[index]] = identifier(suffix, "layer", taken)
+    for index in (index for index in layers if listing.variables[index] != "x"):
+        variables[listing.variables[index]] = identifier("branch", "", variables.values())
     lines = [_renamed(line, variables) for index in layers for line in statements[index]]
     body = "\n".join([*lines[:-1], f"return {lines[-1].partition(' = ')[2]}"])
     for suffix, index in own.items():
         body = body.replace(f"name={names[index]!r}", f'name=f"{{name}}_{suffix}"')
     return Block(layers, prefix, body)
+
+
+def _prefix(names: list[str]) -> str:
+    words = zip(*(name.split("_")[:-1] for name in names), strict=False)
+    return "_".join(same[0] for same in takewhile(lambda each: len(set(each)) == 1, words))
 
 
 def _renamed(line: str, variables: dict[str, str]) -> str:
@@ -107,7 +110,8 @@ def _generalized(blocks: list[Block]) -> tuple[str, dict[str, tuple[str, ...]]]:
     for found, values in zip(ARGUMENT.finditer(first.body), columns, strict=True):
         if len(set(values)) > 1 and values not in names:
             word = found[1] or FIRST_ARGUMENTS.get(re.sub(r"\dD$", "", found[2] or ""), "size")
-            names[values] = identifier(word, "size", {*names.values(), *re.findall(r"(\w+) = ", first.body)})
+            word = "next_filters" if word == "filters" and word in names.values() else word
+            names[values] = identifier(word, "size", names.values())
     body = first.with_numbers([names.get(values, values[0]) for values in columns])
     return body, {name: values for values, name in names.items()}
 
@@ -116,4 +120,7 @@ def _kind(model: Model, layers: range) -> str:
     sums = [model.sources[index] for index in layers if model.layers[index].kind == "add"]
     if not sums:
         return "branching_block"
-    return "residual_block" if layers.start - 1 in sums[-1] else "projection_block"
+    if layers.start - 1 in sums[-1]:
+        return "residual_block"
+    shrinks = model.row_shapes[layers[-1]][0] < model.row_shapes[layers.start - 1][0]
+    return "downsampling_block" if shrinks else "projection_block"

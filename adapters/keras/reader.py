@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from dropbench.errors import UsageError, brief
-from dropbench.network import Array, BatchNorm, Noise, Operation, Shape, output_of
+from dropbench.network import Array, BatchNorm, Noise, Operation, Shape, Weights, output_of
 from dropbench.porting.portable import Original, Portable, Recording, Remark, ShapeNeeded, Traced, check_size
 
 from .files import load_model, load_weights
@@ -96,18 +96,22 @@ class KerasModel(Original):
             outputs.append(recording.outputs[places[index]] if index in places else passed_on)
         after = {id(recording.parameters[name].live): array for name, array in recording.statistics.items()}
         statistics = {name: after[id(self.read.parameters[name].live)] for name in self.read.statistics}
-        if deltas is None:
-            return Traced(results, outputs, {}, statistics)
-        sources = {name: self.read.parameters[name].live.value for name in model.trained}
-        shapes = {name: model.shapes[name] for name in sources}
-        for place, own in (places | {place: place for place in model.named_inputs}).items():
-            if own in recording.tensors and recording.tensors[own].dtype == tf.float32:
-                sources[output_of(place)] = recording.tensors[own]
-                shapes[output_of(place)] = (len(recording.x), *model.row_shapes[place])
-        with safe_gradients():
-            found = tape.gradient(total, sources, unconnected_gradients="zero")
-        gradients = {name: tf.convert_to_tensor(each).numpy().reshape(shapes[name]) for name, each in found.items()}
+        gradients = {} if deltas is None else self._gradients(tape, total, recording, places)
         return Traced(results, outputs, gradients, statistics)
+
+    def _gradients(self, tape: Any, total: Any, call: Recording, places: dict[int, int]) -> Weights:
+        """A value that comes from integers alone is not on the tape, and has no gradient."""
+        model = self.read.network.model
+        sources = {name: self.read.parameters[name].live.value for name in model.trained}
+        shapes = dict(model.shapes)
+        for place, own in (places | {place: place for place in model.named_inputs}).items():
+            if own in call.tensors and call.tensors[own].dtype == tf.float32:
+                sources[output_of(place)] = call.tensors[own]
+                shapes[output_of(place)] = (len(call.x), *model.row_shapes[place])
+        with safe_gradients():
+            found = {name: each for name, each in tape.gradient(total, sources).items() if each is not None}
+        unreached = {name: np.zeros(shapes[name], np.float32) for name in model.trained if name not in found}
+        return unreached | {name: np.reshape(tf.convert_to_tensor(found[name]), shapes[name]) for name in found}
 
     def _prepare(self, inputs: list[Array]) -> None:
         model = self.model

@@ -54,8 +54,8 @@ def source(network: Portable) -> str:
 
 
 def _tidied(line: str) -> str:
-    """As a formatter would leave it. Only the keys of a dict are users' own text, and that line stays as it is."""
-    if "keras.Model(" in line:
+    """As a formatter would leave it. Only the keys of a dict are users' own text, which may hold quotes."""
+    if "keras.Model(" in line and re.search(r'["\\]', line):
         return line
     line = line.replace("'", '"')
     if len(line) > WIDTH and (found := re.fullmatch(r"( +)([^(]*\()(.*name=[^)]*)(\).*)", line)):

@@ -46,7 +46,7 @@ class ByHand(keras.Model):
 
     @tf.function
     def call(self, x, training=False):
-        x = self.block(tf.pad(x / 255.0, [(0, 0), (1, 0), (1, 1), (0, 0)]))
+        x = self.block(tf.pad(x / 0.5, [(0, 0), (1, 0), (1, 1), (0, 0)]))
         x = tf.concat([tf.reduce_mean(x, (1, 2)), tf.reshape(x[:, 1:3, 0], (tf.shape(x)[0], -1))], 1)
         if training:
             x = tf.nn.dropout(x, 0.3)
