@@ -128,7 +128,9 @@ def test_the_mode_of_each_layer_is_read_from_the_call(inside):
     assert "training=False" in inside("keras", described, "overridden").notes[0]
 
 
-def test_penalties_and_constraints_are_named(inside):
+def test_penalties_constraints_and_augmentation_are_named(inside):
+    augmentation = {each.layer: each.what for each in inside("keras", described, "augmented").extras}
+    assert augmentation["turn"] == "it augments the images with RandomRotation"
     extras = [each.what for each in inside("keras", described, "penalized").extras]
     assert extras == [
         "its kernel has the penalty L2(l2=0.01)",
@@ -140,7 +142,7 @@ def test_penalties_and_constraints_are_named(inside):
     "name",
     [
         *("subclass", "by_hand", "functions_of_tf", "lambdas", "dropout_twice", "dense_twice", "skip_over_dropout"),
-        *("bytes", "by_name", "channels_first", "partly_frozen", "strided_point"),
+        *("bytes", "by_name", "channels_first", "partly_frozen", "strided_point", "augmented"),
     ],
 )
 def test_unusual_models_are_proven(name, thorough):

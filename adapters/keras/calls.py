@@ -5,7 +5,7 @@ A layer in the table is one step. Any other code shows as the functions and Tens
 
 import inspect
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial, wraps
 from typing import Any
@@ -67,8 +67,8 @@ def _tensors(values: Any) -> list[Any]:
 
 
 class Taps:
-    def __init__(self, model: keras.Layer) -> None:
-        self.model = model
+    def __init__(self, model: keras.Layer, without: Collection[keras.Layer]) -> None:
+        self.model, self.without = model, without
         self.calls: list[Call] = []
         self.given: Any = None  # the model's inputs, once Keras has converted them
         self.training = False
@@ -105,6 +105,8 @@ class Taps:
         if operation is self.model and self.given is None:
             self.given = arguments[0] if len(arguments) == 1 else list(arguments)
             self.training = bool(operation._get_call_context().get_value("training"))
+        if operation in self.without:
+            return arguments[0]
         name = self._name_of(operation)
         if isinstance(operation, keras.Layer):
             self.layers[id(operation)] = name, operation

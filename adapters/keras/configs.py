@@ -1,6 +1,7 @@
 """A stored architecture, copied from a list of what is understood before Keras sees it. So no stored code can run."""
 
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,12 @@ FAMILIES = (
     *("core.masking", "preprocessing.image_preprocessing", "preprocessing.normalization", "preprocessing.rescaling"),
 )
 OWN_PACKAGES = ("keras", "tf_keras", "tensorflow")
+ACTIVATIONS = vars(keras.activations).keys() - {"get", "serialize", "deserialize"}
+# With those of tf.nn. In an old file, any other name is that of its author's own function.
+ACTIVATIONS_OF_KERAS_2 = (
+    *("linear", "relu", "relu6", "leaky_relu", "elu", "selu", "gelu", "swish", "silu", "mish", "tanh", "sigmoid"),
+    *("softplus", "softsign", "exponential", "softmax", "log_softmax"),
+)
 ACTIVATION_NAMES = {"softmax_v2": "softmax", "log_softmax_v2": "log_softmax"}  # as those of tf.nn are stored
 # What Keras 2 stored for arithmetic between layers, as TFOpLambda and as TensorFlowOpLayer.
 FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -32,7 +39,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("math.truediv", "math.divide", "RealDiv"), tf.divide),
     **dict.fromkeys(("nn.relu", "Relu"), tf.nn.relu),
     **dict.fromkeys(("nn.relu6", "Relu6"), tf.nn.relu6),
-    **dict.fromkeys(("nn.bias_add", "BiasAdd"), tf.nn.bias_add),
+    "nn.bias_add": tf.nn.bias_add,
     **dict.fromkeys(("math.sigmoid", "Sigmoid"), tf.sigmoid),
     **dict.fromkeys(("math.tanh", "Tanh"), tf.tanh),
     **dict.fromkeys(("nn.softmax", "Softmax"), tf.nn.softmax),
@@ -40,8 +47,11 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{"math.reduce_mean": tf.reduce_mean, "math.reduce_max": tf.reduce_max, "nn.leaky_relu": tf.nn.leaky_relu},
 }
 WRAPPED_FUNCTIONS = ("TFOpLambda", "TensorFlowOpLayer")
-# Settings of Keras 2 that chose an implementation, or repeated what the input says.
-DROPPED = ("implementation", "fused", "input_length", "input_dtype", "input_shape", "input_dim", "kernel_initializer")
+# Settings of Keras 2 that chose an implementation, repeated what the input says, or were taken and then ignored.
+DROPPED = (
+    *("implementation", "fused", "input_length", "input_dtype", "input_shape", "input_dim"),
+    *("kernel_initializer", "kernel_regularizer", "kernel_constraint"),
+)
 AT_REST = (("groups", 1), ("time_major", False))  # settings that Keras 3 lacks, where they do nothing
 GIVE_THE_CODE = "give the model as file.py:name, and this file with --weights"
 
@@ -62,8 +72,9 @@ def _is_plain(value: Any) -> bool:
 class Vetting:
     """Copies the configs of one file. What cannot be copied is collected, to be refused all at once."""
 
-    def __init__(self, keras_2: bool, theano: bool) -> None:
-        self.keras_2, self.theano = keras_2, theano
+    def __init__(self, version: str, backend: str) -> None:
+        self.keras_2, self.theano = version.startswith("2."), backend == "theano"
+        self.standalone = bool(re.fullmatch(r"2\.[0-3]\.\d+", version))  # not yet TensorFlow's own
         self.obstacles: dict[str, str] = {}  # by layer
         self.unknown: dict[str, str] = {}  # layers that can run, but have no formula here
         self.extras: list[Remark] = []
@@ -103,6 +114,9 @@ class Vetting:
         elif family.startswith(FAMILIES):
             if own_class not in (*READERS, *SEE_THROUGH, keras.layers.InputLayer):
                 self.unknown[name] = f"it is {with_article(kind)}"
+            if self.standalone and kind == "BatchNormalization" and not settings.get("trainable", True):
+                what = "it is frozen, and so keeps to its running statistics, where Keras up to 2.3 took the batch's"
+                self.extras.append(Remark(layer=name, what=what, in_training=True))
             upgraded = self._upgraded(own_class, settings) if self.keras_2 else settings
             copied = "keras.layers", kind, self._settings(name, upgraded)
         elif kind == "Lambda":
@@ -168,7 +182,7 @@ class Vetting:
             function = ACTIVATION_NAMES.get(function, function)
             if self.keras_2 and function == "hard_sigmoid":
                 return hard_sigmoid_of_keras_2
-            if function in keras.activations.__dict__.keys() - {"get", "serialize", "deserialize"}:
+            if function in (ACTIVATIONS_OF_KERAS_2 if self.keras_2 else ACTIVATIONS):
                 return function
         what = function if isinstance(function, str) else "a lambda"
         self.obstacles[name] = f"its activation, {what}, is the model's own code; {GIVE_THE_CODE}"

@@ -1,7 +1,7 @@
 """Keras's files, from version 2.1: `.keras`, HDF5 under any name, and `to_json()` with its weights."""
 
-import io
 import json
+import shutil
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,11 +15,11 @@ import keras
 from keras.src.saving.serialization_lib import ObjectSharingScope
 
 from dropbench.errors import UsageError, brief
-from dropbench.porting.portable import MOST_WEIGHTS, Remark
+from dropbench.porting.portable import MOST_WEIGHTS, Remark, check_size
 
 from .configs import Vetting
 from .rebuilding import Part, Rebuilding, freeze
-from .weights import attribute, is_by_name, load_by_class, load_by_name
+from .weights import attribute, count_weights, is_by_name, load_by_class, load_by_name
 
 WEIGHTS = "model.weights.h5"  # in a .keras file
 MOST_BYTES = MOST_WEIGHTS * 4 * 4  # in float32, beside an optimizer's state
@@ -53,7 +53,7 @@ def load_model(path: Path, weights: Path | None) -> Stored:
         header = _header(path)
         if header.version.startswith(("0.", "1.")):
             raise UsageError(f"it is from Keras {header.version}; load it in Keras 2, and save it again")
-        vetting = Vetting(keras_2=header.version.startswith("2."), theano=header.backend == "theano")
+        vetting = Vetting(header.version, header.backend)
         config = vetting.vetted(header.config)
     architecture_alone = not (h5py.is_hdf5(path) or zipfile.is_zipfile(path))
     if architecture_alone and not weights:
@@ -78,43 +78,39 @@ def _header(path: Path) -> Header:
             if "model_config" not in file.attrs:
                 advice = "give the model as file.py:name or as the .json of to_json(), and this file with --weights"
                 raise UsageError(f"it holds weights, but not the architecture; {advice}")
+            check_size(weights=count_weights(file.get("model_weights", file)))
             config = json.loads(attribute(file, "model_config"))
             return Header(config, attribute(file, "keras_version"), attribute(file, "backend"))
     if path.suffix.lower() == ".json":
         config = json.loads(path.read_bytes())
         return Header(config, config.get("keras_version", "3"), config.get("backend", ""))
     with zipfile.ZipFile(path) as archive:
-        return Header(json.loads(_member(archive, "config.json")), _version(archive))
+        _check_members(archive)
+        return Header(json.loads(archive.read("config.json")), _version(archive))
 
 
-def _member(archive: zipfile.ZipFile, name: str) -> bytes:
-    if (size := archive.getinfo(name).file_size) > MOST_BYTES:
-        raise UsageError(f"its {name} has {size:,} bytes, and the limit is {MOST_BYTES:,}; take a part of it at a time")
-    return archive.read(name)
+def _check_members(archive: zipfile.ZipFile) -> None:
+    if (size := sum(member.file_size for member in archive.infolist())) > MOST_BYTES:
+        raise UsageError(f"it holds {size:,} bytes, and the limit is {MOST_BYTES:,}; take a part of it at a time")
 
 
 def _version(archive: zipfile.ZipFile) -> str:
-    return json.loads(_member(archive, "metadata.json"))["keras_version"]
+    return json.loads(archive.read("metadata.json"))["keras_version"]
 
 
 def _load(model: Part, path: Path, own_file: bool) -> None:
-    with _explained(f"the weights in {path.name} do not fit the model"):
-        source: Path | io.BytesIO = path
-        keras_2 = False
-        if not h5py.is_hdf5(path):
+    with _explained(f"the weights in {path.name} do not fit the model"), TemporaryDirectory() as folder:
+        stored, keras_2 = Path(folder, WEIGHTS), False  # Keras goes by the file's name, and users give any
+        if h5py.is_hdf5(path):
+            shutil.copyfile(path, stored)
+        else:
             with zipfile.ZipFile(path) as archive:
-                source, keras_2 = io.BytesIO(_member(archive, WEIGHTS)), _version(archive).startswith("2.")
-        with h5py.File(source, "r") as file:
+                _check_members(archive)
+                archive.extract(WEIGHTS, folder)
+                keras_2 = _version(archive).startswith("2.")
+        with h5py.File(stored, "r") as file:
             if is_by_name(file):
                 return load_by_name(model, file, own_file)
             if keras_2 or "_layer_checkpoint_dependencies" in file:
                 return load_by_class(model, file)
-        _load_as_keras_3(model.layer, source)
-
-
-def _load_as_keras_3(model: keras.Layer, source: Path | io.BytesIO) -> None:
-    """Keras goes by the file's name, and users give any."""
-    with TemporaryDirectory() as folder:
-        copy = Path(folder, WEIGHTS)
-        copy.write_bytes(source.read_bytes() if isinstance(source, Path) else source.getvalue())
-        keras.saving.load_weights(model, copy)
+        keras.saving.load_weights(model.layer, stored)

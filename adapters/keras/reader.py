@@ -33,7 +33,10 @@ class KerasModel(Original):
     ) -> None:
         """`load` gives the model its weights once it is built. `inference` is what `training` is then set to."""
         self.model, self.load, self.extras = model, load, tuple(extras)
+        self.augmentation = [layer for layer in model._flatten_layers() if _augments(layer)]
         # Keras 3 overrides a layer's own training=True with the mode that the model is given, so none is given.
+        # Augmentation, though, is on unless it is told otherwise.
+        inference = False if self.augmentation else inference
         self.inference = {} if inference is None else {"training": inference}
         self.loaded: list[tuple[Any, Any]] = []  # variables, and the values that they have in our calls
         self.seeds = np.random.default_rng(0)
@@ -68,7 +71,7 @@ class KerasModel(Original):
         }
         return network.replace(
             obstacles=tuple(dict.fromkeys(obstacles)),
-            extras=(*network.extras, *self.extras),
+            extras=(*network.extras, *self.extras, *map(_as_extra, self.augmentation)),
             stuck_on=tuple(names.get(name, name) for name in other.stuck_on),
             notes=(*network.notes, *_overridden(self.model)),
             states_shapes=known and hasattr(self.model, "inputs"),
@@ -135,7 +138,8 @@ class KerasModel(Original):
         given = self._packed(inputs)
         if tape and training:
             tape.watch([each for each in keras.tree.flatten(given) if each.dtype.is_floating])
-        return record(self.model, partial(self.model, given, **({"training": True} if training else self.inference)))
+        call = partial(self.model, given, **({"training": True} if training else self.inference))
+        return record(self.model, call, without=self.augmentation)
 
     @contextmanager
     def _borrowed(self) -> Iterator[None]:
@@ -163,6 +167,16 @@ class KerasModel(Original):
 
 def _arrays(result: Any) -> list[Array]:
     return list(map(np.array, by_name(result)[1].values()))
+
+
+def _augments(layer: keras.Layer) -> bool:
+    """Whether it distorts images in training alone. Other frameworks leave that to the script's data loader."""
+    of_images = type(layer).__module__.startswith("keras.src.layers.preprocessing.image_preprocessing.random_")
+    return of_images and not isinstance(layer, keras.layers.RandomCrop)
+
+
+def _as_extra(layer: keras.Layer) -> Remark:
+    return Remark(layer=layer.name, what=f"it augments the images with {type(layer).__name__}", in_training=True)
 
 
 def _overridden(model: keras.Layer) -> Iterator[str]:

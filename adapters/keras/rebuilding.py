@@ -9,6 +9,7 @@ import keras
 from dropbench.errors import UsageError, brief
 
 from .configs import FUNCTIONAL, FUNCTIONS, SEQUENTIAL, WRAPPED_FUNCTIONS
+from .layers import WideGaussianNoise
 
 CONSTANT = "_CONSTANT_VALUE"
 
@@ -136,7 +137,8 @@ def _layer(config: dict, settings: dict) -> keras.Layer:
     if config["class_name"] == "Embedding":
         own.pop("dtype", None)  # early versions give that of the codes
     try:
-        layer = getattr(keras.layers, config["class_name"]).from_config(own)
+        kind = getattr(keras.layers, config["class_name"])
+        layer = (WideGaussianNoise if kind is keras.layers.GaussianNoise else kind).from_config(own)
     except (TypeError, ValueError) as error:
         cause = brief(error.__context__ or error)
         raise UsageError(f"Keras 3 cannot build the layer {settings['name']!r}: {cause}") from None

@@ -27,9 +27,12 @@ SHAPE_ALONE = ("Shape", "ShapeN", "Size", "Rank", "OnesLike", "ZerosLike")  # th
 OF_WEIGHTS = ("ReadVariableOp", "ResourceGather")
 
 
-def record(model: keras.Layer, call: Callable[[], Any], inputs: Any = None) -> Recording:
-    """`call` runs `model` once, eagerly. `inputs` are needed only if it does so by another way than `model(...)`."""
-    taps = Taps(model)
+def record(model: keras.Layer, call: Callable[[], Any], inputs: Any = None, without: Sequence[Any] = ()) -> Recording:
+    """`call` runs `model` once, eagerly. `inputs` are needed only if it does so by another way than `model(...)`.
+
+    The layers in `without` are passed over, which is the one way in which a recording can change a call.
+    """
+    taps = Taps(model, without)
     with taps.active():
         result = call()
     return Reading(taps, inputs if taps.given is None else taps.given, result).recording()

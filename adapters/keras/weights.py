@@ -48,6 +48,10 @@ def _datasets(group: h5py.Group) -> dict[str, h5py.Dataset]:
     return {path: item for path, item in found.items() if isinstance(item, h5py.Dataset)}
 
 
+def count_weights(group: h5py.Group) -> int:
+    return sum(dataset.size for dataset in _datasets(group).values())
+
+
 def is_by_name(file: h5py.File) -> bool:
     """Whether it has the layout of `.h5` files, and not that of `.keras` and `.weights.h5`."""
     return "model_weights" in file or bool(_names(file, "layer_names"))

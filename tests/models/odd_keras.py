@@ -116,6 +116,11 @@ def _channels_first(x):
     return layers.Dense(2)(layers.Flatten("channels_first")(x))
 
 
+def _augmented(x):
+    first = keras.Sequential([layers.Resizing(4, 4), layers.RandomFlip(), layers.RandomRotation(0.1, name="turn")])
+    return layers.Conv2D(2, 3)(first(x))
+
+
 def _partly_frozen():
     model = called(Net())
     model.first.bias.trainable = model.norm.gamma.trainable = model.norm.beta.trainable = False
@@ -140,6 +145,7 @@ MODELS = {
     "by_name": _by_name,
     "channels_first": lambda: around(_channels_first, (2, 5, 5)),
     "partly_frozen": _partly_frozen,
+    "augmented": lambda: around(_augmented, (4, 4, 3)),
     "strided_point": lambda: around(layers.Conv2D(16, 1, strides=2), (60, 60, 8)),
     "softmax_for_one_row": lambda: called(SoftmaxForOneRow()),
     "branching": lambda: called(Branching()),

@@ -21,6 +21,13 @@ def _read_identity(seen: Seen) -> Read:
     return Read([])
 
 
+@reads(layers.Resizing, settings="height width data_format interpolation")
+def _read_resizing(seen: Seen) -> Read:
+    if seen.output_shape != seen.shape or seen.layer.interpolation not in ("bilinear", "nearest"):
+        raise UnreadableError(f"of images of shape {seen.shape}; give them in the size that it makes")
+    return Read([])
+
+
 @reads("Cast")
 def _read_cast(seen: Seen) -> Read:
     given, made = seen.inputs[0].dtype, seen.call.outputs[0].dtype
