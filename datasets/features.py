@@ -57,6 +57,8 @@ def _as_numbers(name: str, values: Array, unit: str) -> Read:
     if not len(present) or present.min() == present.max():
         return Read("left out as constant")
     low, high, reach = pitfalls.usual_range(values, WILD)
+    step = 10 ** np.floor(np.log10(high - low) - 1)
+    low, high = np.floor(low / step) * step, np.ceil(high / step) * step  # so that a kept model quotes no cell
     offset = low if abs(low) > 1e4 * np.clip(present, low, high).std() else 0.0
     feature = Numbers(name=name, unit=unit, usual=(low, high), reach=reach, offset=offset)
     return Read(f"numbers in {unit}" if unit else "numbers", feature, values)

@@ -51,6 +51,7 @@ def test_a_sweep_answers_and_can_be_run_again(capsys):
 
     # The folder keeps no copy of the features, and the report draws none.
     assert list(first.stored.data("mine")) == ["y"]
+    assert not {table.salary.min(), table.salary.max()} & set(first.model.encoding.features[0].usual)
     page = Path("out/report.html").read_text()
     assert "<td>salary<td" in page
     assert not any(f"{value:.5g}," in page.partition("<script>")[0] for value in table.salary[table.salary.abs() > 2])
