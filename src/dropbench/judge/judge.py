@@ -10,7 +10,7 @@ from dropbench.judge.diagnosis import Case, Diagnosis, Failure, diagnose, plain_
 from dropbench.judge.findings import NOT_FINITE, UNKNOWN, Cause, Check, Comparison, judged, skipped, where
 from dropbench.judge.masks import MaskAudit
 from dropbench.judge.shadow import Step, Unjudged, compare_passes, compare_update
-from dropbench.network import Model
+from dropbench.network import Model, output_of
 from dropbench.network.operations.unknown import Unknown
 from dropbench.network.reference import Reference
 from dropbench.network.rounding import TINY, Rounded
@@ -149,7 +149,10 @@ class Judge:
         value = values[found.layer]
         if found.name not in step.before and value is not None and not np.any(value):
             return True  # a dropout layer that gets only zeros hides its mask, and there is no signal to follow
-        return found.could_fail(_largest(step.trace.gradients.values()))
+        # A weight's gradient is a sum over rows and places, which a later batch norm can make cancel.
+        delta = step.trace.gradients.get(output_of(found.layer)) if found.name in step.before else None
+        terms = 0.0 if delta is None else float(np.abs(delta).sum()) / found.got.shape[-1]
+        return found.could_fail(terms) or found.could_fail(_largest(step.trace.gradients.values()))
 
     def _check(self, name: str, cause: Cause) -> Check:
         weak = [array for (check, array), strong in self.could_fail.items() if check == name and not strong]
