@@ -186,6 +186,14 @@ def test_the_limit_on_outputs_does_not_grow_with_depth(depth):
     assert statuses == ["pass", "fail"]
 
 
+def test_a_sigmoid_near_zero_raises_no_false_alarm():
+    network = built({"x": (16,)}, [{"kind": "dense", "units": 1}, {"kind": "sigmoid"}])
+    x = rows_for(network, 64)
+    logits = x @ network.weights["0.weight"] + network.weights["0.bias"]
+    by_tanh, by_exp = 0.5 + 0.5 * np.tanh(logits / 2), np.exp(-np.logaddexp(0, -logits))
+    assert agreement("same", network, x, by_exp, by_tanh, Cause("")).status == "pass"
+
+
 def test_outputs_that_rounding_decides_are_not_proven():
     network = built({"x": (16,)}, [{"kind": "dense", "units": 16}, {"kind": "tanh"}] * 200)
     x = rows_for(network)

@@ -152,6 +152,26 @@ def test_compare_answers_with_a_layer_that_it_does_not_know():
     assert unproven(dropbench.compare(mish, other))["same_predictions"] == "the values first differ at layer 'softsign'"
 
 
+RECURRENT = """
+class Net(nn.Module):
+    def __init__(self, change=0):
+        super().__init__()
+        torch.manual_seed(0)
+        self.words, self.memory, self.head = nn.Embedding(20, 4), nn.LSTM(4, 5, batch_first=True), nn.Linear(5, 2)
+        self.memory.weight_hh_l0.data += change
+
+    def forward(self, x):
+        return self.head(self.memory(self.words(x))[1][0][-1])
+"""
+
+
+def test_a_recurrent_layer_raises_no_false_alarm_and_hides_no_difference():
+    model = written("net", RECURRENT)
+    assert dropbench.compare(model, model, input_shape=6).verdict == "not proven"
+    found = unproven(dropbench.compare(model, f"{model}(0.1)", input_shape=6))
+    assert found["same_predictions"] == "the values first differ at layer 'memory'"
+
+
 def test_a_refusal_lists_every_obstacle():
     changes = [("# last", "self.norm, self.drop = nn.GroupNorm(2, 8), nn.Mish()"), ("self.c(x)", "self.c(x / x.abs())")]
     with pytest.raises(UsageError) as refusal:
@@ -169,6 +189,12 @@ def test_a_refusal_lists_every_obstacle():
     ("old", "new", "message"),
     [
         ("x = self.drop(x)", "x = x if x.sum() > 0 else -x", "hands the data to Python"),
+        ("self.drop(x)", "0 * x if self.training and torch.rand(1) < 1e-6 else x", "random numbers to Python"),
+        (
+            "self.drop(x)",
+            "0 * x if self.training and __import__('random').random() < 1e-6 else x",
+            "random numbers in Python",
+        ),
         ("x = self.drop(x)", "x = x - x.mean(0)", "across the rows|batch"),
         ("x = self.drop(x)", "x = x.detach()", "stops the gradient"),
         ("x = self.drop(x)", "x[:, :2].mul_(2)", "in place"),
@@ -188,7 +214,7 @@ def test_a_refusal_lists_every_obstacle():
         ),
         ("# last", "self.wide = nn.Linear(20_000, 20_000, device='meta')", "the limit is"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_what_cannot_be_carried_over_is_refused(old, new, message):
     with pytest.raises(UsageError, match=message):

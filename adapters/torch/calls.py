@@ -1,6 +1,6 @@
 """A `forward` method can do anything, so it is run, and each call of a PyTorch function is noted."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -91,14 +91,16 @@ def _memory(tensor: Tensor) -> int:
 
 
 class Calls(TorchFunctionMode):
-    def __init__(self, model: nn.Module, inputs: list[Tensor]) -> None:
+    def __init__(self, model: nn.Module, inputs: list[Tensor], tick: Callable[[int], None] | None = None) -> None:
+        """`tick` is told how many values each call on the data gives."""
         super().__init__()
+        self.tick = tick
         self.model, self.running = model, [model]
         self.stored = {id(each): (name, each) for name, each in (*model.named_buffers(), *model.named_parameters())}
         self.latest: dict[int, Value] = {}  # by the tensor's id, which is not used again while the value lives
         self.uncopied: dict[int, list[Value]] = {}  # by the address of their memory
         self.calls: list[Call] = []
-        self.escapes: list[Call] = []  # that hand the data's numbers to Python
+        self.escapes: list[Call] = []  # that hand the data's numbers, or random ones, to Python
         self.failed: Call | None = None
         self.inputs = [self._noted(Value(each, inputs=frozenset([number]))) for number, each in enumerate(inputs)]
 
@@ -147,7 +149,7 @@ class Calls(TorchFunctionMode):
         ]
         if tensors:
             self._after(call, tensors)
-        elif result is not None and any(operand.inputs for operand in call.operands):
+        elif result is not None and any(operand.inputs or operand.is_random for operand in call.operands):
             self.escapes.append(call)
         return result
 
@@ -169,6 +171,8 @@ class Calls(TorchFunctionMode):
         for part, tensor in enumerate(tensors):
             call.results.append(self._noted(Value(tensor, call, part, inputs, origins, is_random and not inputs)))
         self.calls.append(call)
+        if inputs and self.tick:
+            self.tick(sum(each.numel() for each in tensors))
         return call.results
 
     def _noted(self, value: Value) -> Value:

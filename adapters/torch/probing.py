@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from dropbench.errors import UsageError, brief
 from dropbench.network import Shape
-from dropbench.porting.portable import ShapeNeeded
+from dropbench.porting.portable import ShapeNeeded, check_size
 
 from .calls import Calls
 from .recorder import forward_arguments, named_results
@@ -90,11 +90,20 @@ def _suggested(model: nn.Module) -> list[Option]:
 def _attempt(model: nn.Module, signature: Signature, by_rows: bool) -> tuple[str, set[int]] | None:
     """None if the model runs; else the error, and the inputs that it may be due to."""
     tensors = signature.zeros(ROWS)
-    calls, every = Calls(model, tensors), set(range(len(tensors)))
+    values = 0
+
+    def count(more: int) -> None:
+        nonlocal values
+        values += more
+        check_size(values=values // ROWS)
+
+    calls, every = Calls(model, tensors, count), set(range(len(tensors)))
     try:
         with interpreted(model), calls:
             is_dict = signature.packing == "dict"
             result = model(Asking(signature.packed(tensors))) if is_dict else signature.call(model, tensors)
+    except UsageError:
+        raise
     except Exception as error:
         due_to = {number for each in calls.failed.operands for number in each.inputs} if calls.failed else every
         return f"{type(error).__name__}: {brief(error)}", due_to or every

@@ -1,6 +1,8 @@
 """PyTorch models, read by recording calls in both modes."""
 
 import copy
+import pickle
+import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
@@ -126,7 +128,14 @@ class TorchModel(Original):
 
     def _read(self, rows: int, training: bool) -> Portable:
         with self._left_as_it_was(training), torch.enable_grad():
-            return self._record(self.signature.zeros(rows)).network
+            before = _python_generators()
+            network = self._record(self.signature.zeros(rows)).network
+        if before == _python_generators():
+            return network
+        drawing = Remark(
+            layer="", what="it draws random numbers in Python, and may branch on them", in_training=training
+        )
+        return network.replace(obstacles=(*network.obstacles, drawing))
 
     @contextmanager
     def _left_as_it_was(self, training: bool) -> Iterator[None]:
@@ -153,6 +162,10 @@ class TorchModel(Original):
                 table.update(content)
             for module, mode in zip(modules, modes, strict=True):
                 module.training = mode
+
+
+def _python_generators() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
 def _arrays(result: Any) -> list[Array]:
@@ -193,6 +206,7 @@ def read(path: Path, weights: Path | None) -> Original:
 
 def wrap(model: nn.Module, weights: Path | None) -> Original:
     model = getattr(model, "_orig_mod", model)  # from torch.compile
+    model = model.module if isinstance(model, nn.DataParallel) else model
     check_size(weights=sum(each.numel() for each in model.parameters() if not nn.parameter.is_lazy(each)))
     if weights or any(each.device.type != "cpu" for each in model.parameters()):
         model = _copy(model).cpu()

@@ -88,7 +88,9 @@ class Reading:
         for call, value in self._needed(results):
             self._read(Met(call, value, self.rows))
         for call in self.calls.escapes:
-            graph.obstacle(self._name(call), f"it hands the data to Python with {call.name}, and may branch on it")
+            on_data = any(each.inputs for each in call.operands)
+            what = f"it hands {'the data' if on_data else 'random numbers'} to Python with {call.name}, and may branch"
+            graph.obstacle(self._name(call), what, in_training=self.training and not on_data)
         for value in results:
             value.copy = value.tensor.detach().clone()  # the caller may go on to change it
         slots = []

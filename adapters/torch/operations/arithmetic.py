@@ -71,6 +71,8 @@ def _affine(layer: arithmetic.Affine, site: Site) -> Code:
 
     times, plus = layer.constants(site.shape)
     scaled = "{0}" if layer.times == 1 else f"{{0}} * {written(times)}"
+    if not times.ndim and 0 < times < 1 and (1 / times).is_integer():
+        scaled = f"{{0}} / {1 / times:.0f}"
     return inline(scaled if layer.plus == 0 else f"{scaled} + {written(plus)}")
 
 

@@ -34,8 +34,10 @@ class Default(NamedTuple):
 
 # The weightiest first.
 DEFAULTS = (
-    Default("Shuffling", "Shuffling is by default {new}, and was {old}. Ask for it, as sorted rows train badly."),
-    Default("Loss reduction", "A loss gives by default {new}, and gave {old}. Divide by the batch's size just once."),
+    Default("Shuffling", "Shuffling is by default {new}, and was {old}. Sorted rows train badly without it."),
+    Default(
+        "Loss reduction", "A loss's default reduction is {new}, and was {old}. Divide by the batch's size just once."
+    ),
     Default(
         "Squared error",
         "The squared error is {new}, and was {old}, which changes every gradient by a factor of 2.",

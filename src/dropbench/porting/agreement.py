@@ -7,7 +7,7 @@ largest output, and it is raised only for a row on which the network itself is s
 import numpy as np
 
 from dropbench.judge.findings import Cause, Check, judged, skipped
-from dropbench.network import Array, Noise
+from dropbench.network import Activation, Array, Noise
 from dropbench.network.operations.arrangement import Arrangement
 from dropbench.network.reference import Reference
 from dropbench.network.rounding import EPSILON, TINY
@@ -20,6 +20,7 @@ WITHOUT_FORMULA = 1e-3  # a difference above this is no rounding, in a network w
 JITTER = 2 * EPSILON  # about what one layer's rounding does to its output
 MARGIN = 10
 DRAWS = 3
+PIECEWISE_LINEAR = ("relu", "leaky_relu", "relu6")
 
 
 def reference_scores(network: Portable, x: Array, random: np.random.Generator | None = None) -> Array:
@@ -33,6 +34,8 @@ def reference_scores(network: Portable, x: Array, random: np.random.Generator | 
             size = np.abs(value)
             if model.weight_shapes(index):  # a sum rounds at the size of its terms, however small its result
                 size = size + size.mean(tuple(range(1, size.ndim)), keepdims=True)
+            elif isinstance(layer, Activation) and layer.kind not in PIECEWISE_LINEAR:
+                size = size + 1  # a fitted curve is as far off where it is tiny as where it is near 1
             value = value + JITTER * size * random.standard_normal(value.shape, np.float32)
         values = {place: each for place, each in values.items() if last_use.get(place, 0) > index} | {index: value}
     return model.joined(values)

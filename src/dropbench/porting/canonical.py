@@ -201,7 +201,7 @@ def _share_weights(node: Node, view: Array, sizes: Shape) -> None:
 
 def _affine(node: Node, layer: Affine, x: Value) -> Value:
     """A run of them is one node, and none if together they do nothing."""
-    if layer.times == 1 and layer.plus == 0:
+    if np.all(np.equal(layer.times, 1)) and not np.any(layer.plus):
         return x
     edge, view = _in_own_order(x)
     times, plus = (_scattered(constant, view) for constant in layer.constants(view.shape))

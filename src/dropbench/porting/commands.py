@@ -64,7 +64,7 @@ def port(
             notes = [f"Wrote {' and '.join(str(folder / name) for name in names)}.", *filter(None, [network.usage])]
             notes += [*proof.notes, *_remarks(original, is_port=True)]
             old, new = workers.both(target, lambda: workers.defaults(source), lambda: workers.defaults(target))
-            notes += advice(network.model, source.framework, to, old, new)
+            notes += advice(network.as_it_trains, source.framework, to, old, new)
             return _finish(folder, manifest, proof.checks, notes, [network.model])
 
 

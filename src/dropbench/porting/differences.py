@@ -121,6 +121,9 @@ def _in_layers(pairing: Pairing) -> list[Difference]:
         sources = [edge.node for edge in (*one.edges, *other.edges)]
         unsure = any(source.unsure for source in sources)
         own = list(_in_settings(one, other, a, b, resized))
+        if not (own or resized or unsure) and one.size != other.size:
+            cause = f"a row has {one.size:,} values in {a} and {other.size:,} in {b}"
+            own.append(Difference("other_shape", "", cause, "give both the same sizes"))
         if not (own or resized or unsure) and has_partner.issuperset(sources):
             own += _in_wiring(one, other, partners, a, b)
         own += _in_weights(one, other, a, b, any(pairing.folded), unsure, resized or bool(own))

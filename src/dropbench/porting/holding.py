@@ -141,6 +141,9 @@ class Holding:
     def _is_seen(self, traced: Traced, x: Array, check: str, mode: str) -> bool:
         if any(output is not None for output in traced.outputs):
             return True
+        if self.model.has("unknown"):  # past such a layer, which axis is the batch's can only be guessed
+            self.found.append(skipped(check, f"{self.label} has a layer that is not known", "unknown_layer"))
+            return False
         cause = f"{self.label} runs other layers {mode}, for a batch of {len(x)}, than those that were read from it"
         self.found.append(judged(check, 1, 0, cause, "make it run the same layers for every batch", "other_graph"))
         return False

@@ -24,6 +24,7 @@ Form = Literal["one", "list", "dict"]
 # ResNet-152 has 60 million weights, 515 layers and 113 million values; VGG-19 has 144 million weights.
 MOST_WEIGHTS = 250_000_000
 MOST_LAYERS = 3_000
+MOST_INPUTS = 10_000_000  # values in one row
 MOST_VALUES = 300_000_000  # in all layers' outputs for one row
 
 
@@ -134,12 +135,15 @@ class Original(ABC):
         """
 
 
-def check_size(weights: int = 0, layers: int = 0, values: int = 0) -> None:
+def check_size(weights: int = 0, layers: int = 0, values: int = 0, inputs: int = 0) -> None:
     """Readers call this as soon as they know a count, before they load or run anything."""
-    limits = (weights, MOST_WEIGHTS, "weights"), (layers, MOST_LAYERS, "layers"), (values, MOST_VALUES, "values a row")
+    limits = [(weights, MOST_WEIGHTS, "weights"), (layers, MOST_LAYERS, "layers")]
+    limits += [(values, MOST_VALUES, "values in its layers for one row"), (inputs, MOST_INPUTS, "values in an input")]
     for count, most, what in limits:
         if count > most:
-            raise UsageError(f"the model has {count:,} {what}, and the limit is {most:,}; take a part of it at a time")
+            raise UsageError(
+                f"the model has {count:,} {what}, and the limit is {most:,}; take a part of it, or a smaller input"
+            )
 
 
 def setting(number: float | str) -> float:

@@ -165,7 +165,7 @@ def _by_values(workers: Workers, sources: list[Source], pairing: Pairing, x: Arr
                 return Cause(
                     f"the values first differ at layer {name!r}", "compare its settings and weights", "by_values"
                 )
-            since = ""
+            since = since if unknown else ""
     return UNEXPLAINED
 
 

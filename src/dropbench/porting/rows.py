@@ -30,7 +30,7 @@ def parse_shapes(given: Any) -> list[Shape] | None:
                 f"--input-shape: give the sizes of one row, without the batch, as in 3,224,224; not {each}"
             )
         shapes.append(tuple(map(int, sizes)))
-        check_size(values=math.prod(shapes[-1]))
+        check_size(inputs=math.prod(shapes[-1]))
     return shapes
 
 
