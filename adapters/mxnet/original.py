@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing
 from itertools import takewhile
 from typing import Any
 
@@ -72,47 +72,43 @@ class MXNetModel(Original):
         except Exception as error:
             given = " and ".join(map(str, shapes))
             raise UsageError(f"it cannot take rows of shape {given}: {cause(error)}") from None
-        steps = run.reading.steps
-        self.layers = [step.layer for step in steps]
-        if self.flattened and not all(
-            _ignores_shape(step.layer) for step in takewhile(lambda step: not step.weights, steps)
-        ):
-            raise ShapeNeeded("what it does before it flattens a row depends on that")
-        graph = run.graph()
-        self.shapes = [graph.shapes[index] for index in range(len(steps))]
-        self._hold_to_inference(graph, [np.zeros((1, *shape), np.float32) for shape in shapes])
-        for name in (name for name, guess in guesses.items() if len(guess.shape) > 1):
-            shape = ",".join(map(str, guesses[name].shape))
-            graph.notes.append(f"the input {name!r} is taken to have the shape {shape}, which fits the weights")
-        self.annotate(graph)
-        return run.portable(graph, states_shapes=list(shapes) == stated)
+        with closing(run):
+            before_weights = takewhile(lambda step: not step.weights, run.reading.steps)
+            if self.flattened and not all(_ignores_shape(step.layer) for step in before_weights):
+                raise ShapeNeeded("what it does before it flattens a row depends on that")
+            graph = run.graph()
+            self.layers = [step.layer for step in run.reading.steps]
+            self.shapes = [graph.shapes[index] for index in range(len(self.layers))]
+            self._hold_to_inference(graph, [np.zeros((1, *shape), np.float32) for shape in shapes])
+            for name in (name for name, guess in guesses.items() if len(guess.shape) > 1):
+                shape = ",".join(map(str, guesses[name].shape))
+                graph.notes.append(f"the input {name!r} is taken to have the shape {shape}, which fits the weights")
+            self.annotate(graph)
+            return run.portable(graph, states_shapes=list(shapes) == stated)
 
     def trace(self, inputs: list[Array], deltas: list[Array] | None) -> Traced:
-        run = self._recorded(inputs, training=deltas is not None, tapped=deltas is not None)
-        reading, steps = run.reading, run.reading.aligned(self.layers)
-        results = [value.array.reshape(-1, *value.shape) for value in reading.program.outputs]
-        # Only dropout may be left out, and only at inference.
-        skipped = [layer for layer, step in zip(self.layers, steps, strict=True) if step is None]
-        if len(steps) - len(skipped) < len(reading.steps) or any(
-            deltas or not isinstance(each, Noise) for each in skipped
-        ):
-            return Traced(results, [None] * len(steps), {}, {})
-        outputs = [reading.output(step) if step else None for step in steps]
-        outputs = [
-            each if each is None or each.shape[1:] == shape else None
-            for each, shape in zip(outputs, self.shapes, strict=True)
-        ]
-        if deltas is None:
-            return Traced(results, outputs, {}, {})
-        return Traced(results, outputs, self._gradients(run, deltas), run.statistics())
+        training = deltas is not None
+        with closing(self._recorded(inputs, training, tapped=training)) as run:
+            reading, steps = run.reading, run.reading.aligned(self.layers)
+            results = [value.array.reshape(-1, *value.shape) for value in reading.program.outputs]
+            outputs: list[Array | None] = [None] * len(steps)
+            skipped = [layer for layer, step in zip(self.layers, steps, strict=True) if step is None]
+            # Only dropout may be left out, and only at inference.
+            may_skip = not training and all(isinstance(layer, Noise) for layer in skipped)
+            if len(steps) - len(skipped) < len(reading.steps) or (skipped and not may_skip):
+                return Traced(results, outputs, {}, {})
+            for index, step in enumerate(steps):
+                if step and step.value and step.value.shape == self.shapes[index]:
+                    outputs[index] = reading.output(step)
+            if deltas is None:
+                return Traced(results, outputs, {}, {})
+            return Traced(results, outputs, self._gradients(run, deltas), run.statistics())
 
     def _gradients(self, run: Run, deltas: list[Array]) -> Weights:
         reading, tape, results = run.reading, run.tape, listed(run.result)
+        shaped = (delta.reshape(result.shape) for delta, result in zip(deltas, results, strict=True))
         try:
-            autograd.backward(
-                results,
-                [as_array(delta, self.device).reshape(each.shape) for delta, each in zip(deltas, results, strict=True)],
-            )
+            autograd.backward(results, [as_array(delta, self.device) for delta in shaped])
         except mx.MXNetError:
             if any(isinstance(layer, Unknown) for layer in self.layers):  # some operators have no gradient
                 return {}
@@ -133,8 +129,8 @@ class MXNetModel(Original):
     def _recorded(self, inputs: list[Array], training: bool, tapped: bool = False) -> Run:
         arrays = [as_array(each, self.device) for each in inputs]
         with self.on_copies() as stored:
-            for dtype in {np.dtype(each.array.dtype).name for each in stored} & {"float16", "float64"}:
-                raise UsageError(f"its weights are {dtype}; convert it to float32 first, as Gluon's cast() does")
+            if others := {np.dtype(each.array.dtype).name for each in stored} & {"float16", "float64"}:
+                raise UsageError(f"its weights are {min(others)}; convert it to float32 first, as Gluon's cast() does")
             # Frozen weights too: without its matrix's gradient, oneDNN gets that of a dense layer's bias wrong.
             for array in [*arrays, *(each.array for each in stored)] if tapped else ():
                 array.attach_grad()
@@ -146,19 +142,21 @@ class MXNetModel(Original):
     def _hold_to_inference(self, graph: Graph, inputs: list[Array]) -> None:
         """The graph was read in training. Says where a call at inference, on one row, does something else."""
         try:
-            reading = self._recorded(inputs, training=False).reading
+            run = self._recorded(inputs, training=False)
         except Exception as error:
             graph.obstacle("", f"it fails at inference on one row: {cause(error)}")
             return
-        steps = reading.aligned(self.layers)
+        run.close()
+        steps = run.reading.aligned(self.layers)
         for index, (layer, step) in enumerate(zip(self.layers, steps, strict=True)):
+            name, trains = graph.names[index], step is not None and step.call.in_training
             if step is None and not isinstance(layer, Noise):
                 if not graph.obstacles:
-                    graph.obstacle(graph.names[index], "it does something else at inference, or for one row")
+                    graph.obstacle(name, "it does something else at inference, or for one row")
                 return
-            if step and step.call.in_training and isinstance(layer, Noise) and graph.names[index] not in graph.stuck_on:
-                graph.stuck_on.append(graph.names[index])
-            if step and step.call.in_training and isinstance(layer, BatchNorm) and not layer.held:
-                graph.obstacle(graph.names[index], "it uses the batch's statistics at inference too")
-        if (extra := reading.steps[sum(step is not None for step in steps) :]) and not graph.obstacles:
+            if trains and isinstance(layer, Noise):
+                graph.stuck_on.append(name)
+            elif trains and isinstance(layer, BatchNorm) and not layer.held:
+                graph.obstacle(name, "it uses the batch's statistics at inference too")
+        if (extra := run.reading.steps[sum(step is not None for step in steps) :]) and not graph.obstacles:
             graph.obstacle(extra[0].call.name, f"it adds a {extra[0].layer.kind} layer at inference, or for one row")

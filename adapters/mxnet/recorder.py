@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -56,9 +57,8 @@ class Run:
     def __init__(self, tape: Tape, result: Any, stored: Sequence[Stored], flattened: Collection[str] = ()) -> None:
         self.tape, self.result = tape, result
         self.stored = {tape.value(each.array): each for each in stored}
-        self.reading = Reading(
-            tape.program(result, [each.array for each in stored if each.trained]), READERS, flattened
-        )
+        program = tape.program(result, [each.array for each in stored if each.trained])
+        self.reading = Reading(program, READERS, flattened)
 
     def graph(self) -> Graph:
         graph = self.reading.graph()
@@ -66,15 +66,26 @@ class Run:
             graph.obstacle(name, "it takes computed values out of MXNet, with asnumpy() or asscalar()")
         for name in self.tape.paused_in[:1]:
             graph.obstacle(name, "it runs under autograd.pause(); freeze its parameters instead", in_training=True)
+        for index, step in enumerate(self.reading.steps):
+            if isinstance(step.layer, Noise) and step.call.in_training != self.tape.training:
+                (graph.stuck_off if self.tape.training else graph.stuck_on).append(graph.names[index])
+        self._note_multipliers(graph)
+        self._note_faults_of_mxnet(graph)
+        return graph
+
+    def _note_multipliers(self, graph: Graph) -> None:
         multiplied = defaultdict(list)
-        for role, weight in self.reading.weights().items():
-            if (own := self.stored.get(weight.value)) and own.trained and is_trained(role):
+        for name, weight in self.reading.weights().items():
+            if (own := self.stored.get(weight.value)) and own.trained and is_trained(name):
                 multiplied["lr_mult", own.lr_mult].append(own.name)
                 multiplied["wd_mult", own.wd_mult].append(own.name)
         for (key, factor), names in multiplied.items():
             if factor != 1:
                 others = f" and {len(names) - 1} more" if names[1:] else ""
                 graph.extra("", f"{key} is {factor:g} for the weight {names[0]!r}{others}")
+
+    def _note_faults_of_mxnet(self, graph: Graph) -> None:
+        """The proof's calls go round these, and so does a port."""
         differentiated: set[int] = set()
         for index, step in enumerate(self.reading.steps):
             weights = (self.stored.get(value) for role, (value, _) in step.weights.items() if is_trained(f".{role}"))
@@ -85,9 +96,6 @@ class Run:
                 graph.extra(graph.names[index], what)
             if has_wrong_gradient(step.call.operator, step.call.settings):
                 graph.extra(graph.names[index], "MXNet's own SELU has a wrong gradient below zero, unlike any port's")
-            if isinstance(step.layer, Noise) and step.call.in_training != self.tape.training:
-                (graph.stuck_off if self.tape.training else graph.stuck_on).append(graph.names[index])
-        return graph
 
     def portable(self, graph: Graph, states_shapes: bool = True) -> Portable:
         heads, values = self.reading.heads, self.reading.program.outputs
@@ -98,12 +106,17 @@ class Run:
         gives: Form = "one" if isinstance(self.result, nd.NDArray) else "list"
         return graph.portable(heads, slots, gives="dict" if keyed else gives, states_shapes=states_shapes)
 
+    def close(self) -> None:
+        """Calls and values refer to one another, so their arrays would stay until a full collection."""
+        for call in self.tape.calls:
+            call.outputs = []
+
     def statistics(self) -> Weights:
         """As they are now. On a CPU, MXNet updates them in the backward pass."""
         weights = self.reading.weights().items()
         return {name: self.tape.live[each.value].asnumpy() for name, each in weights if not is_trained(name)}
 
-    def recording(self, graph: Graph) -> Recording:
+    def recording(self) -> Recording:
         reading, inputs = self.reading, self.tape.inputs.values()
         x = np.concatenate([value.array.reshape(len(value.array), -1) for value in inputs], 1, dtype=np.float32)
         parameters = {
@@ -114,7 +127,7 @@ class Run:
         tensors = {~number: self.tape.live[value] for number, value in enumerate(inputs)}
         tensors |= {index: self.tape.live[step.value] for index, step in enumerate(reading.steps) if step.value}
         outputs = [reading.output(step) for step in reading.steps]
-        return Recording(self.result, self.portable(graph), x, outputs, self.statistics(), parameters, tensors)
+        return Recording(self.result, self.portable(self.graph()), x, outputs, self.statistics(), parameters, tensors)
 
 
 def input_names(count: int) -> list[str]:
@@ -128,8 +141,8 @@ def record(model: gluon.Block, call: Callable[[], Any], inputs: Any) -> Recordin
     tape = Tape(dict(zip(input_names(len(arrays)), arrays, strict=True)), autograd.is_training())
     with tape.listening(model):
         result = call()
-    run = Run(tape, result, of_block(model, arrays[0].context))
-    return run.recording(run.graph())
+    with closing(Run(tape, result, of_block(model, arrays[0].context))) as run:
+        return run.recording()
 
 
 def record_symbol(
@@ -154,5 +167,5 @@ def record_symbol(
 
     results = graph.run({**arrays, **inputs}, replayed)
     weights = {name: array for name, array in arrays.items() if name not in inputs}
-    run = Run(tape, results[0] if len(results) == 1 else results, of_symbol(graph, weights, fixed))
-    return run.recording(run.graph())
+    with closing(Run(tape, results[0] if len(results) == 1 else results, of_symbol(graph, weights, fixed))) as run:
+        return run.recording()

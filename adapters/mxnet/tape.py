@@ -107,10 +107,8 @@ class Tape:
         if self._paused:
             return run()
         acts = autograd.is_training() or settings.get("mode") == "always"
-        operator = SAME_AS.get(operator, operator)
-        call = Call(
-            operator, self._names[-1], settings, [*map(self.value, inputs)], [], acts, self.training and not acts
-        )
+        given, held = list(map(self.value, inputs)), self.training and not acts
+        call = Call(SAME_AS.get(operator, operator), self._names[-1], settings, given, in_training=acts, held=held)
         self.calls.append(call)
         with self._pause():
             arrays = listed(result := run())
@@ -140,16 +138,15 @@ class Tape:
     @contextmanager
     def listening(self, model: gluon.Block | None = None) -> Iterator[None]:
         paths = {} if model is None else block_paths(model)
+        listeners = [
+            (register, "_imperative_invoke", self._invoking(register._imperative_invoke)),
+            (gluon.Block, "__call__", self._calling(gluon.Block.__call__, paths)),
+            (nd.NDArray, "asnumpy", self._escaping(nd.NDArray.asnumpy)),
+            *((nd.NDArray, name, self._noting(getattr(nd.NDArray, name), METHODS[name])) for name in METHODS),
+        ]
         with self._unhybridized(model), ExitStack() as stack:
-            stack.enter_context(
-                patch.object(register, "_imperative_invoke", self._invoking(register._imperative_invoke))
-            )
-            stack.enter_context(patch.object(gluon.Block, "__call__", self._calling(gluon.Block.__call__, paths)))
-            stack.enter_context(patch.object(nd.NDArray, "asnumpy", self._escaping(nd.NDArray.asnumpy)))
-            for method, operator in METHODS.items():
-                stack.enter_context(
-                    patch.object(nd.NDArray, method, self._noting(getattr(nd.NDArray, method), operator))
-                )
+            for listener in listeners:
+                stack.enter_context(patch.object(*listener))
             yield
 
     def _invoking(self, invoke: Callable) -> Callable:
@@ -216,11 +213,9 @@ class Tape:
     def _tapped(self, value: Value, array: nd.NDArray) -> nd.NDArray:
         if not value.varies or array.dtype != np.float32:
             return array
-        self.taps[value] = (
-            nd.zeros(array.shape, array.ctx) if type(array) is nd.NDArray else mx.np.zeros(array.shape, ctx=array.ctx)
-        )
-        self.taps[value].attach_grad()
-        return nd.elemwise_add(array, self.taps[value]) if type(array) is nd.NDArray else array + self.taps[value]
+        self.taps[value] = tap = as_array(np.zeros(array.shape, np.float32), array.ctx)
+        tap.attach_grad()
+        return array + tap
 
     def _bind(self, value: Value, array: nd.NDArray) -> None:
         self._values[id(array)], self.live[value] = value, array
