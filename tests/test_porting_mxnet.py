@@ -220,6 +220,18 @@ def test_selu_ports_although_mxnet_has_its_gradient_wrong(saved):
     assert "wrong gradient" in said(ported(saved(f"sym.LeakyReLU({DENSE}, act_type='selu')")))
 
 
+def test_a_port_to_mxnet_goes_round_its_faults():
+    """A crash in batch norm, the wrong gradients of SELU and of a bias, and statistics that stand still."""
+    Path("net.py").write_text(
+        "import torch\nfrom torch import nn\ntorch.manual_seed(0)\n"
+        "net = nn.Sequential(nn.BatchNorm2d(32), nn.Conv2d(32, 128, 2), nn.BatchNorm2d(128), nn.Flatten(),\n"
+        "    nn.Linear(128, 128), nn.BatchNorm1d(128), nn.SELU())\n"
+        "for each in (*net[0].parameters(), net[4].weight):\n    each.requires_grad = False\n"
+    )
+    ported("net.py:net", "mxnet", input_shape=(32, 2, 2))
+    assert Path("ported/model.py").read_text().count("lr_mult = 0") == 3
+
+
 def test_a_block_that_cannot_be_hybridized_ports_with_its_saved_parameters(inside, block):
     ported(block(), weights="net.params")
     (outputs,) = inside("torch", in_mxnet.run_port, "torch", Path("ported").resolve(), rows(6))

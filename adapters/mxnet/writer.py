@@ -63,8 +63,21 @@ def _freezing(listing: Listing, name: str) -> str:
     return f"self.{_parameter(listing, name)}." + ("lr_mult = 0" if needs_gradient else 'grad_req = "null"')
 
 
+def _listing(network: Portable) -> Listing:
+    """After a batch norm of 1x1 images, oneDNN's cache crashes MXNet on one of as many flat values."""
+    listing, model = Listing(network, TABLE, RESERVED), network.model
+    shapes = {
+        index: model.row_shapes[index] for index, layer in enumerate(model.layers) if isinstance(layer, BatchNorm)
+    }
+    for index, shape in shapes.items():
+        if len(shape) == 1 and {(*shape, 1), (*shape, 1, 1)} & set(shapes.values()):
+            as_images = "F.flatten({layer}(F.reshape({0}, (0, 0, 1, 1))))"
+            listing.codes[index] = listing.codes[index]._replace(call=as_images)
+    return listing
+
+
 def source(network: Portable) -> str:
-    model, listing = network.model, Listing(network, TABLE, RESERVED)
+    model, listing = network.model, _listing(network)
     made = [f"self.{listing.names[index]} = {text}" for index, text in listing.made.items()]
     made += [_freezing(listing, name) for name in model.shapes if is_trained(name) and name not in model.trained]
     statements = []
