@@ -1,0 +1,127 @@
+"""How a training goes through its rows, and how its learning rate moves meanwhile."""
+
+from typing import Literal
+
+import numpy as np
+
+from dropbench.frozen import Frozen
+from dropbench.network import Array
+from dropbench.scripts import places
+from dropbench.scripts.mistakes import Findings
+from dropbench.scripts.records import Learner, Scheduler
+
+
+class Batches(Frozen):
+    size: int  # the rows of one update
+    updates: int
+    per_epoch: int | None = None
+    rows: int | None = None
+    shuffled: bool | None = None
+    last: Literal["kept", "dropped", "padded", "weighted_as_full"] | None = None  # a short last batch, if there is one
+
+    @property
+    def epochs(self) -> float | None:
+        return self.updates / self.per_epoch if self.per_epoch else None
+
+
+def batches_of(learner: Learner) -> Batches:
+    steps, source = learner.steps, learner.source
+    if not steps:
+        return Batches(size=0, updates=learner.updates)
+    sizes = np.array([len(each) for each in steps])
+    size = int(sizes[:50].max() if len(sizes) < 4 else np.quantile(sizes, 0.75, method="higher"))
+    per_epoch, is_padded = _epoch_by_repeats(steps)
+    if source and source.batches and learner.furthest:
+        per_update = max(1, round(size * source.batches / source.rows)) if source.rows else 1
+        per_epoch = per_epoch if per_update > 1 and per_epoch else -(-source.batches // per_update)
+    if not per_epoch:
+        return Batches(size=size, updates=learner.updates, shuffled=source.shuffled if source else None)
+    in_epoch = int(sizes[:per_epoch].sum()) if len(steps) >= per_epoch else None
+    distinct = len(np.unique(np.concatenate(steps)))
+    rows = source.rows if source and source.rows else distinct if is_padded else in_epoch
+    if rows and in_epoch and in_epoch < distinct < in_epoch + size:
+        rows = max(rows, distinct)
+    shuffled = source.shuffled if source else None
+    if per_epoch == 1:
+        shuffled = None
+    elif len(steps) > per_epoch and (shuffled is None or np.isin(steps[per_epoch], np.concatenate(steps[:per_epoch])).any()):
+        shuffled = not np.array_equal(steps[0], steps[per_epoch])
+    found = Batches(size=size, updates=learner.updates, per_epoch=per_epoch, rows=rows, shuffled=shuffled)
+    if not rows or not in_epoch or rows % size == 0 or rows < size:
+        return found
+    if in_epoch != rows:
+        return found.replace(last="dropped" if in_epoch < rows else "padded")
+    shares = dict(learner.factors)
+    as_full = size in shares and np.isclose(shares.get(rows % size, 0), shares[size], rtol=1e-3, atol=0)
+    return found.replace(last="weighted_as_full" if as_full else "kept")
+
+
+def _epoch_by_repeats(steps: list[Array]) -> tuple[int | None, bool]:
+    """The updates before the rows come round again, and whether the last of them is filled up with earlier rows."""
+    _, first, which = np.unique(np.concatenate(steps), return_index=True, return_inverse=True)
+    starts = np.cumsum([0, *map(len, steps)])
+    for index in range(1, len(steps)):
+        seen = first[which[starts[index] : starts[index + 1]]] < starts[index]
+        is_last_new = first.max() < starts[index + 1]
+        if is_last_new and 0 < seen.sum() < len(seen) and np.array_equal(seen, np.sort(seen)):
+            if starts[index + 1] - len(first) == seen.sum():
+                return index + 1, True
+        if seen.mean() >= 0.5 and np.mean(first < starts[index]) > 1 - len(seen) / len(first) - 1e-9:
+            # Rows that are drawn at random repeat long before the last of them has come.
+            return (index if starts[index] < 1.5 * len(first) else max(1, round(len(first) / len(seen)))), False
+    return None, False
+
+
+def rate_curve(rates: list[tuple[int, float]], at: Array) -> Array:
+    starts, values = np.array(rates).T
+    return values[np.maximum(np.searchsorted(starts, at, "right") - 1, 0)]
+
+
+def check_epochs(learner: Learner, batches: Batches, findings: Findings) -> None:
+    framework, source = learner.framework.name, learner.source
+    learning = [site for site in learner.sites if site.first_update]
+    findings.hold("epochs")
+    for site in learning:
+        if site.scorings and places.is_outside_loop(site.stack, site.first_update):
+            why = "the backward pass and the update come after the loop over the batches"
+            findings.fault("one_batch_per_epoch", framework, site.first_update[0], why=why)
+            site.scorings.clear()
+            return
+    if len(learning) != 1 or learner.furthest:
+        return
+    place, loops = next(((each, loops) for each in learning[0].stack if (loops := places.loops_around(each))), (None, []))
+    if place and (line := places.ends_after_one_round(loops[0])):
+        findings.fault("one_batch_per_epoch", framework, place._replace(line=line), why="the loop ends after one batch")
+    elif source and (source.batches or 0) > 2 and learner.updates > 1 and "next(" not in source.place.source:
+        why = f"the loop ends after the first of {source.batches:,} batches"
+        findings.fault("one_batch_per_epoch", framework, source.place, why=why)
+
+
+def check_schedule(learner: Learner, batches: Batches, schedulers: list[Scheduler], is_cut: bool, findings: Findings) -> None:
+    framework, per_epoch, epochs = learner.framework.name, batches.per_epoch, batches.epochs
+    own = [each for each in schedulers if learner in each.optimizer.learners]
+    place = learner.places.get("schedule") or learner.places.get("optimizer", places.Place())
+    if own and not any(each.steps for each in own) and (epochs or 0) >= 2 and len(learner.rates) == 1:
+        findings.fault("schedule_never_stepped", framework, own[0].place)
+    if len(learner.rates) < 2 or not per_epoch or not epochs or per_epoch < 3:
+        return
+    findings.hold("schedule")
+    for each in own:
+        if each.length and not is_cut and each.steps <= epochs + 1 and each.length >= 0.9 * learner.updates:
+            findings.fault("schedule_per_epoch", framework, place, length=each.length)
+        if each.length and each.steps >= 0.9 * learner.updates > 2 * each.length and abs(each.length - epochs) <= 1:
+            effect = f"it is over after {each.length:,} of {learner.updates:,} updates"
+            findings.fault("schedule_per_batch", framework, place, effect=effect, batches=per_epoch)
+    if all(start % per_epoch == 0 for start, _ in learner.rates) or epochs < 2:
+        return
+    at = np.unique(np.linspace(0, learner.updates - 1, 2000).astype(int))
+    curve = rate_curve(learner.rates, at)
+    peak, last_change = max(rate for _, rate in learner.rates), learner.rates[-1][0]
+    is_spent = curve <= 0.0101 * peak
+    if is_spent[len(at) // 2 :].all() and not is_spent[: 1 + curve.argmax()].all():
+        first = int(at[curve.argmax() + is_spent[curve.argmax() :].argmax()])
+        effect = f"the learning rate is down to 1% of its peak after {first:,} of {learner.updates:,} updates"
+        findings.fault("schedule_per_batch", framework, place, effect=effect, batches=per_epoch)
+    elif last_change <= epochs + 1 and curve[-1] < learner.rates[0][1]:
+        effect = f"it is over after {last_change:,} of {learner.updates:,} updates"
+        findings.fault("schedule_per_batch", framework, place, effect=effect, batches=per_epoch)

@@ -1,0 +1,259 @@
+"""Which loss a script trains on, told from the gradient that reaches the model's output."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from dropbench.frozen import Frozen
+from dropbench.network import Array
+from dropbench.network.losses import log_softmax, one_hot
+from dropbench.scripts.events import Head, LossCall
+
+TOLERANCE = 2e-4  # of the largest gradient
+NOISE = 2e-6  # float32's error in a difference of two probabilities
+SATURATED = 9  # past this score, a probability in float32 has lost too many digits
+EDGE = 1e-7  # where Keras clips probabilities
+CLASSES = ("cross_entropy", "negative_score", "cross_entropy_of_probabilities", "cross_entropy_of_clipped")
+BINARY = ("binary", "binary_of_probabilities")
+
+
+def softmax(scores: Array) -> Array:
+    return np.exp(log_softmax(scores))
+
+
+def sigmoid(scores: Array) -> Array:
+    return 0.5 + 0.5 * np.tanh(scores / 2)
+
+
+SQUASHES: dict[str, Callable[[Array], Array]] = {"softmax": softmax, "sigmoid": sigmoid, "log_softmax": log_softmax}
+
+
+def through(squash: str, output: Array, delta: Array) -> Array:
+    """The gradient at a squash's input, from that at its output."""
+    if squash == "softmax":
+        return output * (delta - (delta * output).sum(-1, keepdims=True))
+    if squash == "log_softmax":
+        return delta - np.exp(output) * delta.sum(-1, keepdims=True)
+    return delta * output * (1 - output) if squash else delta
+
+
+class Loss(Frozen):
+    """The loss of one row. Where the row has several targets, it is the mean over them."""
+
+    kind: str
+    squash: str = ""  # applied to the scores first, besides the one that the kind has in it
+    broadcast: bool = False
+    smoothing: float = 0.0
+    knee: float = 1.0
+    class_weights: dict[int, float] | None = None
+    row_weights: bool = False
+
+    @property
+    def task(self) -> str:
+        return "multiclass" if self.kind in CLASSES else "binary" if self.kind in BINARY else "regression"
+
+    def gradients(self, scores: Array, targets: Array) -> Array:
+        """Of each row's own loss, with no weights. `targets` has the shape of the scores, and is smoothed already."""
+        values = SQUASHES[self.squash](scores) if self.squash else scores
+        if self.broadcast:
+            targets = targets.mean(-2, keepdims=True)
+        gradients = self._formula(values, targets)
+        return through(self.squash, values, gradients if self.kind in CLASSES else gradients / scores.shape[-1])
+
+    def _formula(self, values: Array, targets: Array) -> Array:
+        match self.kind:
+            case "cross_entropy":
+                return softmax(values) * targets.sum(-1, keepdims=True) - targets
+            case "binary":
+                return sigmoid(values) - targets
+            case "squared":
+                return 2 * (values - targets)
+            case "absolute":
+                return np.sign(values - targets)
+            case "huber":
+                return np.clip(values - targets, -self.knee, self.knee)
+            case "negative_score":
+                return np.zeros_like(values) - targets
+            case "cross_entropy_of_probabilities":
+                total = values.sum(-1, keepdims=True)
+                kept, inside = _clipped(values / total)
+                delta = np.where(inside, -targets / kept, 0)
+                return (delta - (delta * values / total).sum(-1, keepdims=True)) / total
+            case "cross_entropy_of_clipped":
+                kept, inside = _clipped(values)
+                return np.where(inside, 1 / kept.sum(-1, keepdims=True) - targets / kept, 0)
+        kept, inside = _clipped(values)
+        return np.where(inside, (kept - targets) / (kept * (1 - kept)), 0)
+
+
+def _clipped(probabilities: Array) -> tuple[Array, Array]:
+    kept = np.clip(probabilities, EDGE, 1 - EDGE)
+    return kept, kept == probabilities
+
+
+def smoothed(targets: Array, smoothing: float, task: str) -> Array:
+    return targets * (1 - smoothing) + smoothing / (targets.shape[-1] if task == "multiclass" else 2)
+
+
+def classes_of(targets: Array) -> Array:
+    return targets.argmax(-1) if targets.shape[-1] > 1 else (targets[..., 0] > 0.5).astype(int)
+
+
+class Fit(NamedTuple):
+    loss: Loss
+    factor: float  # of each row's loss in the total: 1 / rows for a mean
+    error: float  # over its limit
+    targets: Array
+    sure: bool = True  # no other loss fits as well
+
+
+FORMS = [
+    *(Loss(kind=kind) for kind in ("cross_entropy", "binary", "squared", "absolute")),
+    *(Loss(kind=kind, squash=name) for kind in ("cross_entropy", "binary", "squared") for name in ("softmax", "sigmoid")),
+    Loss(kind="absolute", squash="sigmoid"),
+    *(Loss(kind=kind, broadcast=True) for kind in ("squared", "binary")),
+    Loss(kind="squared", squash="sigmoid", broadcast=True),
+    *(Loss(kind="negative_score", squash=name) for name in ("", "softmax")),
+    *(Loss(kind=kind) for kind in (*CLASSES[2:], "binary_of_probabilities")),
+    *(Loss(kind=kind, squash="sigmoid") for kind in CLASSES[2:]),
+    Loss(kind="binary_of_probabilities", squash="softmax"),
+]
+
+
+def identify(head: Head, calls: list[LossCall], operands: Iterator[Array]) -> Fit | None:
+    """The loss whose gradient this is. The targets are those of a call, or else one of the arrays that met it."""
+    for call in calls:
+        forms = FORMS
+        if call.kind == "huber":
+            forms = [Loss(kind="huber", knee=call.knee, squash=name) for name in ("", "sigmoid")]
+        if fit := _best(head, forms, call.target, call.smoothing, call.row_weights):
+            return fit
+    return next(filter(None, (_best(head, FORMS, operand, 0.0, None) for operand in operands)), None)
+
+
+def _best(head: Head, forms: list[Loss], target: Array, smoothing: float, row_weights: Array | None) -> Fit | None:
+    weighings = [_unweighted, _by_class, lambda *_: row_weights]
+    for weighing in weighings if row_weights is not None else weighings[:2]:
+        fits = [fit for form in forms if (fit := _fit(head, form, target, smoothing, weighing))]
+        if fits:
+            least = min(fit.error for fit in fits)
+            close = [fit for fit in fits if fit.error <= 3 * least + 0.02]
+            return close[0]._replace(sure=len(close) == 1)
+    return None
+
+
+def _arranged(head: Head, loss: Loss, target: Array) -> tuple[Array, Array, Array] | None:
+    """Scores, gradients and targets as tables of one shape."""
+    assert head.delta is not None
+    by_class = head.scores.ndim > 1 and (loss.task == "multiclass" or loss.squash == "softmax")
+    shape = (-1, head.scores.shape[-1]) if by_class else (len(head.scores), -1)
+    scores, delta = head.scores.reshape(shape).astype(float), head.delta.reshape(shape).astype(float)
+    if (scores.shape[1] == 1 and by_class) or (loss.broadcast and (scores.shape[1] > 1 or len(scores) == 1)):
+        return None
+    if target.size == scores.size:
+        return scores, delta, target.reshape(scores.shape).astype(float)
+    if target.size == len(scores) and loss.task == "multiclass":
+        return scores, delta, one_hot(target.ravel(), scores.shape[1]).astype(float)
+    return None
+
+
+def _unweighted(targets: Array, expected: Array, delta: Array) -> Array:
+    return np.ones(len(targets))
+
+
+def _by_class(targets: Array, expected: Array, delta: Array) -> Array | None:
+    classes = classes_of(targets)
+    if expected.size < 2 * len(set(classes)) or targets.min() < 0 or targets.max() > 1:
+        return None
+    return (np.bincount(classes, (expected * delta).sum(1)) / np.bincount(classes, (expected**2).sum(1)))[classes]
+
+
+def _fit(head: Head, loss: Loss, target: Array, smoothing: float, weighing: Callable) -> Fit | None:
+    if (arranged := _arranged(head, loss, target)) is None or (weighing is _by_class and loss.task == "regression"):
+        return None
+    scores, delta, targets = arranged
+    if smoothing:
+        targets = np.where(targets.any(-1, keepdims=True), smoothed(targets, smoothing, loss.task), 0)
+    expected = loss.gradients(scores, targets)
+    weights = weighing(targets, expected, delta)
+    if weights is None or np.size(weights) != len(scores):
+        return None
+    weights = np.nan_to_num(np.ravel(weights))
+    expected *= weights[:, None]
+    usable = _is_unsaturated(scores)
+    if usable.sum() < 2 or (loss.task == "regression" and not loss.squash):
+        usable[:] = True
+    factor = np.sum(expected[usable] * delta[usable]) / np.sum(expected[usable] ** 2)
+    if not factor > 0:
+        return None
+    size = np.abs(scores).max() / scores.shape[1] if loss.task == "regression" else 1.0
+    noise, largest = NOISE * factor * weights.max() * size, np.abs(delta[usable]).max()
+    error = np.abs(delta - factor * expected)[usable].max() / (TOLERANCE * largest + noise)
+    if not error <= 1 or largest < 20 * noise:
+        return None
+    found: dict = {"smoothing": _smoothing_in(targets, loss.task), "row_weights": weighing not in (_unweighted, _by_class)}
+    if weighing is _by_class:
+        found["class_weights"] = dict(zip(classes_of(targets).tolist(), (weights / weights.mean()).tolist(), strict=True))
+    rows_each = len(scores) / len(head.scores)  # a sequence has a loss at each of its steps
+    return Fit(loss.replace(**found), float(factor * weights.mean() * rows_each), float(error), targets)
+
+
+def _is_unsaturated(scores: Array) -> Array:
+    return np.maximum(np.ptp(scores, axis=1), np.abs(scores).max(1)) < SATURATED
+
+
+def is_readable(head: Head) -> bool:
+    """Late in training, a gradient may be all rounding."""
+    assert head.delta is not None
+    rows = len(head.scores)
+    delta = np.abs(head.delta).reshape(rows, -1)[_is_unsaturated(head.scores.reshape(rows, -1))]
+    return len(delta) > 1 and bool(delta.max() * head.delta.size > 0.01)
+
+
+def _smoothing_in(targets: Array, task: str) -> float:
+    levels = np.unique(targets[targets.any(-1)].round(6))
+    if task == "regression" or len(levels) != 2 or not 0 < levels[0] < 0.5:
+        return 0.0
+    return float(f"{levels[0] * (targets.shape[-1] if task == 'multiclass' else 2):.3g}")
+
+
+def is_same(one: Array, other: Array) -> bool:
+    return one.size == other.size and np.array_equal(one.ravel(), other.ravel(), equal_nan=True)
+
+
+def is_output(array: Array, head: Head) -> bool:
+    """Whether an array is this output, as it is or squashed."""
+    if array.size != head.output.size:
+        return False
+    forms = [head.output, *(squash(head.output) for squash in SQUASHES.values())]
+    return any(np.allclose(array.ravel(), form.ravel(), 1e-5, 1e-6, equal_nan=True) for form in forms)
+
+
+def misuse(call: LossCall, head: Head) -> tuple[str, dict] | None:
+    """A mistake that shows in what a library's loss was given, with the figures for its cause."""
+    given, target = call.prediction, call.target
+    if call.kind in ("cross_entropy", "binary") and is_output(target, head) and not is_output(given, head):
+        return "loss_arguments_swapped", {}
+    if not is_output(given, head) or not np.isfinite(given).all():
+        return None
+    if call.broadcasts and given.size == target.size > 1 and {given.ndim, target.ndim} == {1, 2}:
+        return ("broadcast_targets", {}) if len(given) == len(target) == given.size else None
+    if call.kind == "cross_entropy" and given.ndim == 2 and given.shape[1] == 1:
+        return "softmax_over_one_unit", {}
+    in_range = given.min() >= 0 and given.max() <= 1 + 1e-5
+    if call.wants == "probabilities" and not in_range:
+        return "scores_for_probabilities", {}
+    if call.wants == "log_probabilities" and given.ndim == 2 and np.abs(np.exp(given).sum(1) - 1).max() > 0.01:
+        return "not_log_probabilities", {"given": "probabilities" if in_range else "raw scores"}
+    return None
+
+
+def squash_mistake(name: str, output: Array) -> str | None:
+    """Of a softmax that leads to the loss."""
+    if name == "sigmoid" or output.ndim != 2:
+        return None
+    shares = np.exp(output) if name == "log_softmax" else output
+    if np.allclose(shares.sum(1), 1, atol=1e-3):
+        return "softmax_over_one_unit" if shares.shape[1] == 1 else None
+    return "softmax_over_rows" if len(shares) > 1 and np.allclose(shares.sum(0), 1, atol=1e-3) else None

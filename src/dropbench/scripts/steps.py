@@ -1,0 +1,314 @@
+"""Judges one shadowed update: the gradients that went into it, the loss that they came from, and what it changed."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from dropbench.judge.findings import Comparison
+from dropbench.network import Array
+from dropbench.network.rounding import Rounded
+from dropbench.scripts import losses, places, rows, shadowing
+from dropbench.scripts.events import Change, Clip, Framework, Head, Live, LossCall, Weight
+from dropbench.scripts.losses import Fit
+from dropbench.scripts.mistakes import Findings
+from dropbench.scripts.modes import Modes
+from dropbench.scripts.places import Place
+from dropbench.scripts.records import Backward, Learner, Optimizer, Pass
+from dropbench.scripts.rules import FORMULAS
+
+Samples = dict[Weight, Array]
+LARGEST_RATE = 1.5  # on the mean gradient and with momentum counted in, above which a summed loss cannot be meant
+
+
+@dataclass
+class Evidence:
+    """What happened between the models' outputs and the update."""
+
+    calls: deque[LossCall] = field(default_factory=lambda: deque(maxlen=256))
+    operands: deque[tuple[Framework, Live]] = field(default_factory=lambda: deque(maxlen=512))
+    squashes: deque[tuple[str, Array, Array, Place]] = field(default_factory=lambda: deque(maxlen=16))
+
+    def finish(self) -> None:
+        self.calls.clear()
+        self.operands.clear()
+        self.squashes.clear()
+
+    def targets(self, head: Head) -> Iterator[Array]:
+        sizes = (head.scores.size, head.scores.size // head.scores.shape[-1])
+        fitting = {id(live): (framework, live) for framework, live in self.operands if np.prod(live.shape) in sizes}
+        return (framework.array(live) for framework, live in fitting.values())
+
+
+class Account(NamedTuple):
+    """How the gradient in an update came from the backward passes before it."""
+
+    kept: list[Backward]
+    factor: float | None = None  # but for clipping
+
+
+class Steps:
+    def __init__(self, findings: Findings, modes: Modes) -> None:
+        self.findings, self.modes = findings, modes
+        self.clip: Clip | None = None
+        self.updated_weights: list[tuple[Learner, Weight, Live, Array]] = []
+
+    def update(
+        self,
+        optimizer: Optimizer,
+        changes: list[Change],
+        backwards: Iterable[Backward],
+        serial: int,
+        evidence: Evidence,
+        step: int,
+    ) -> None:
+        clip, self.clip = self.clip, None
+        updated = {change.weight for change in changes}
+        since = [each for each in backwards if each.serial > (optimizer.mark or 0)]
+        is_whole = len(since) == serial - optimizer.mark if optimizer.mark is not None else not any(w.rule for w in updated)
+        for weight in {weight for each in since for made in each.passes for weight in made.weights}:
+            weight.used += 1
+        own = [each for each in since if not updated.isdisjoint(each.fresh)]
+        if optimizer.learners:
+            learner = optimizer.learners[0]
+            account = Account(own[-1:])
+            if is_whole:
+                account = self._account(learner, optimizer, changes, own, bool(since), step)
+            self._judge_passes(account, changes, evidence, step)
+            self._check_rules(learner, changes, step)
+        for learner in optimizer.learners:
+            learner.shadowed += 1
+            learner.clip = clip or learner.clip
+            learner.places.setdefault("optimizer", optimizer.place)
+        for change in changes:
+            change.weight.rule = change.weight.rule or change.rule
+            change.weight.applied = None if change.gradient is None else change.gradient * change.divisor
+        matrices = [change for change in changes if change.weight.role == "weight"]
+        self.updated_weights = [
+            (learner, change.weight, change.live, learner.framework.array(change.live))
+            for learner in optimizer.learners[:1]
+            for change in matrices
+            if not change.weight.max_norm
+        ]
+
+    def _account(
+        self,
+        learner: Learner,
+        optimizer: Optimizer,
+        changes: list[Change],
+        own: list[Backward],
+        any_backward: bool,
+        step: int,
+    ) -> Account:
+        def fault(name: str, **figures: int) -> None:
+            self.findings.fault(name, learner.framework.name, places.here(), step, **figures)
+
+        applied = {each.weight: each.gradient * each.divisor for each in changes if each.gradient is not None}
+        for weight in (weight for each in own for weight in each.fresh):
+            weight.had_gradient = True
+        if not all(np.isfinite(gradient).all() for gradient in applied.values()):
+            return Account(own[-1:])  # a scaler of the loss skips such steps; `_check_rules` sees if it does not
+        if not any(map(np.any, applied.values())):
+            if any(np.any(gradient) for each in own[-1:] for gradient in each.fresh.values()):
+                fault("gradients_cleared_early")
+            elif not any_backward and optimizer.updates and not any(w.had_gradient for w in learner.weights):
+                fault("no_backward")
+            return Account(own[-1:])
+        for start in range(len(own)):
+            if (found := _relation(applied, _summed(own[start:], applied))) is not None:
+                same_line = [each for each in own[:start] if each.stack == own[-1].stack]
+                if same_line:
+                    fault("gradients_discarded", count=len(same_line) + len(own) - start)
+                self.findings.hold("cleared_gradients")
+                return Account(own[start:], found)
+        if optimizer.updates and not optimizer.was_close:
+            return Account(own[-1:])
+        earlier = {weight: total + weight.applied for weight, total in _summed(own, applied).items() if weight.applied is not None}
+        if own and earlier.keys() == applied.keys() and _relation(applied, earlier) is not None:
+            fault("gradients_never_cleared")
+        elif own:
+            cause = "the gradients are changed between the backward pass and the update, in a way that is not known"
+            self.findings.gap("cleared_gradients", cause, places.here())
+        return Account(own[-1:])
+
+    def _judge_passes(self, account: Account, changes: list[Change], evidence: Evidence, step: int) -> None:
+        updated = {change.weight for change in changes}
+        passes = [made for each in account.kept for made in each.passes if not updated.isdisjoint(made.weights)]
+        for backward in account.kept:
+            for made in backward.passes:
+                if made in passes and made.weights:
+                    self.modes.learned_from(made, updated, step)
+                    made.site.first_update = made.site.first_update or backward.stack
+                    self._check_loss(made, evidence, step)
+                    shadowing.shadow(made, backward, self.findings, step)
+        if passes and len(passes) == len(account.kept) and (fit := passes[-1].fit) and account.factor:
+            share, total = fit.factor * account.factor / changes[0].divisor, sum(made.rows for made in passes)
+            passes[-1].learner.factors.append((total, share))
+            self._check_scale(passes[-1], share, total, account.kept[-1], changes[0], step)
+
+    def misuses(self, made: Pass, evidence: Evidence, step: int | None) -> None:
+        """Mistakes that show in what the loss was given, whether or not it could be computed."""
+        learner = made.learner
+        for head in made.heads:
+            place = self._loss_place(made, head, evidence)
+            squashes = [(head.squash, head.output)] if head.squash else []
+            squashes += [(name, result) for name, given, result, _ in evidence.squashes if losses.is_same(given, head.output)]
+            for name in filter(None, (losses.squash_mistake(*each) for each in squashes)):
+                self.findings.fault(name, learner.framework.name, place, step)
+            for call in evidence.calls:
+                if found := losses.misuse(call, head):
+                    self.findings.fault(found[0], learner.framework.name, place, step, **found[1])
+
+    def _loss_place(self, made: Pass, head: Head, evidence: Evidence) -> Place:
+        own = (call for call in evidence.calls if losses.is_output(call.prediction, head) or losses.is_output(call.target, head))
+        return next((call.place for call in own), made.site.place)
+
+    def _check_loss(self, made: Pass, evidence: Evidence, step: int) -> None:
+        learner = made.learner
+        heads = [head for head in made.heads if head.delta is not None]
+        if made.feeds or not heads:
+            return
+        learner.places.setdefault("loss", self._loss_place(made, heads[0], evidence))
+        for head in heads:
+            calls = sorted(evidence.calls, key=lambda call: not losses.is_output(call.prediction, head))
+            fit = losses.identify(head, calls[:4], evidence.targets(head))
+            if fit is None or fit.loss.kind not in ("cross_entropy", "binary", "squared", "absolute", "huber"):
+                self.misuses(made, evidence, step)
+            if fit:
+                self._take_fit(made, fit, self._loss_place(made, head, evidence), step)
+            elif losses.is_readable(head):
+                self.findings.gap("loss", "the loss is not one that dropbench knows", learner.places["loss"])
+        if len(heads) > 1:
+            made.fit = None
+
+    def _take_fit(self, made: Pass, fit: Fit, place: Place, step: int) -> None:
+        learner, loss = made.learner, fit.loss
+        made.fit = fit
+        rows.labelled(made, fit)
+        form = loss.replace(class_weights=None, smoothing=0.0).model_dump_json()
+        learner.losses[form] += 100 if fit.sure else 1
+        learner.loss[form] = _merged(learner.loss.get(form), loss)
+        self.findings.hold("loss", fit.error, 1.0, step=step, where=str(place))
+        framework = learner.framework.name
+        if loss.broadcast:
+            self.findings.fault("broadcast_targets", framework, place, step)
+        elif loss.squash and loss.kind in ("cross_entropy", "binary"):
+            own = "softmax" if loss.kind == "cross_entropy" else "sigmoid"
+            self.findings.fault("squashed_twice", framework, place, step, squash=loss.squash, own=own)
+        elif loss.kind == "negative_score":
+            given = "probabilities" if loss.squash else "raw scores"
+            self.findings.fault("not_log_probabilities", framework, place, step, given=given)
+
+    def _check_scale(self, made: Pass, share: float, total: int, backward: Backward, change: Change, step: int) -> None:
+        """`share` is each row's weight in the gradient that the optimizer's rule gets."""
+        assert made.fit is not None
+        size, outputs = made.rows, made.fit.targets.shape[-1]
+        self.findings.hold("gradient_scale")
+        if size < max(4, *made.site.sizes):
+            return
+        # Neither a halved squared error nor a sum over the outputs is a mistake.
+        usual = {1, 0.5 if made.fit.loss.kind == "squared" else 1, 1 if made.fit.loss.task == "multiclass" else outputs}
+
+        def divided_by(*counts: int) -> bool:
+            return any(abs(share * count / factor - 1) < 1e-3 for count in counts for factor in usual)
+
+        framework, rule = made.learner.framework.name, change.rule
+        place = places.here() if framework == "mxnet" else backward.place
+        if divided_by(size, total):
+            return
+        if divided_by(size * size, size * total):
+            self.findings.fault("divided_twice", framework, place, step)
+        elif divided_by(1):
+            is_too_fast = rule.kind == "sgd" and change.rate * size > LARGEST_RATE * (1 - rule.momentum)
+            if backward.unreduced or is_too_fast:
+                self.findings.fault("summed_loss", framework, place, step, rows=size)
+            else:
+                self.findings.note(f"{place}: the loss is the sum over a batch's rows, not their mean.")
+
+    def _check_rules(self, learner: Learner, changes: list[Change], step: int) -> None:
+        framework = learner.framework.name
+        for change in changes:
+            weight, rule = change.weight, change.rule
+            if weight.rule is None and changes[0].rate:
+                weight.rate_share = change.rate / changes[0].rate
+            if change.gradient is None:
+                continue
+            if not np.isfinite(change.after).all() or not np.abs(change.gradient).max() < 1e18:
+                self.findings.fault("diverged", framework, places.here(), step)
+                return
+            if rule.kind not in FORMULAS or change.before.dtype.itemsize < 4:
+                self.findings.gap("updates", f"dropbench has no formula for {rule.kind}", learner.places.get("optimizer"))
+                continue
+            state = {name: Rounded(values) for name, values in change.state.items()}
+            given = Rounded(change.before), Rounded(change.gradient) + 0.0, state, change.rate, change.earlier
+            expected = rule.updated(*given, Rounded.setting)[0] + 0.0  # the weight may be written twice
+            compared = Comparison.of("updates", "", change.after, expected)
+            if compared.ratio > 1:
+                self.findings.fault("update_differs", framework, places.here(), step, name=weight.name, kind=rule.kind)
+                return
+            self.findings.hold("updates", compared.error, compared.limit, step=step, where=weight.name)
+
+    def weights_between_steps(self, learner: Learner, learns: bool) -> None:
+        """What the script did to the weights after the update, by the time that it calls the model again."""
+        updated, self.updated_weights = self.updated_weights, []
+        for owner, weight, live, old in updated:
+            if owner is not learner or np.array_equal(old, new := learner.framework.array(live), equal_nan=True):
+                continue
+            by_unit = [np.moveaxis(each, weight.units_axis, 0).reshape(each.shape[weight.units_axis], -1) for each in (old, new)]
+            if limit := _norm_limit(*by_unit):
+                weight.max_norm = limit
+            elif old.ndim == 2 and (limit := _norm_limit(*(each.T for each in by_unit))):
+                weight.max_norm, weight.max_norm_reversed = limit, True
+            elif learns:
+                learner.changed_elsewhere = True
+
+
+def _summed(backwards: list[Backward], applied: Samples) -> Samples:
+    return {
+        weight: sum((each.fresh[weight] for each in backwards if weight in each.fresh), np.zeros(len(gradient)))
+        for weight, gradient in applied.items()
+    }
+
+
+def _relation(applied: Samples, total: Samples) -> float | None:
+    """The factor from `total` to `applied` before any clipping, or None if the one does not come from the other."""
+    known = [weight for weight in applied if weight.had_gradient]
+    if not known:
+        return None
+    got, given = (np.concatenate([each[weight] for weight in known]).astype(float) for each in (applied, total))
+    if factor := _factor(got, given):
+        is_a_division = abs(1 / factor - round(1 / factor)) < 1e-5 / factor and factor > 1e-4
+        return factor if is_a_division or factor > 1 else 1.0
+    if all(_factor(applied[weight], total[weight]) or not np.any(total[weight]) for weight in known) and np.any(given):
+        return 1.0
+    inside = np.abs(got) < np.abs(got).max()
+    factor = _factor(got[inside], given[inside]) or 1.0
+    return factor if _factor(got, np.clip(factor * given, -np.abs(got).max(), np.abs(got).max())) else None
+
+
+def _factor(got: Array, given: Array) -> float | None:
+    if not np.any(given):
+        return None
+    factor = float(got @ given / (given @ given))
+    return factor if factor > 0 and np.abs(got - factor * given).max() <= 1e-4 * np.abs(got).max() else None
+
+
+def _norm_limit(old: Array, new: Array) -> float | None:
+    """The length to which the longer rows were cut, if that is all that happened."""
+    lengths, limit = np.linalg.norm(old, axis=1, keepdims=True), np.linalg.norm(new, axis=1).max()
+    if lengths.max() > limit * (1 + 1e-5) and np.allclose(new, old * np.minimum(1, limit / lengths), 1e-4, 1e-8):
+        return float(f"{limit:.4g}")
+    return None
+
+
+def _merged(old: losses.Loss | None, new: losses.Loss) -> losses.Loss:
+    """Each batch shows the weights of its own classes, up to a factor."""
+    if old is None or not old.class_weights:
+        return new
+    shared = [label for label, weight in (new.class_weights or {}).items() if weight and label in old.class_weights]
+    if not shared or not new.class_weights:
+        return old
+    factor = old.class_weights[shared[0]] / new.class_weights[shared[0]]
+    return new.replace(class_weights={k: factor * w for k, w in new.class_weights.items()} | old.class_weights)
