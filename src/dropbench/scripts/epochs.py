@@ -11,6 +11,9 @@ from dropbench.scripts.mistakes import Findings
 from dropbench.scripts.records import Learner, Scheduler
 
 
+EXACT_RATES = 2000  # updates, after which a change of the rate may be noted late
+
+
 class Batches(Frozen):
     size: int  # the rows of one update
     updates: int
@@ -94,7 +97,7 @@ def check_epochs(learner: Learner, batches: Batches, findings: Findings) -> None
         findings.fault("one_batch_per_epoch", framework, place._replace(line=line), why="the loop ends after one batch")
     elif source and (source.batches or 0) > 2 and learner.updates > 1 and "next(" not in source.place.source:
         why = f"the loop ends after the first of {source.batches:,} batches"
-        findings.fault("one_batch_per_epoch", framework, source.place, why=why)
+        findings.fault("one_batch_per_epoch", framework, source.place if source.place.line else learning[0].place, why=why)
 
 
 def check_schedule(learner: Learner, batches: Batches, schedulers: list[Scheduler], is_cut: bool, findings: Findings) -> None:
@@ -112,7 +115,7 @@ def check_schedule(learner: Learner, batches: Batches, schedulers: list[Schedule
         if each.length and each.steps >= 0.9 * learner.updates > 2 * each.length and abs(each.length - epochs) <= 1:
             effect = f"it is over after {each.length:,} of {learner.updates:,} updates"
             findings.fault("schedule_per_batch", framework, place, effect=effect, batches=per_epoch)
-    if all(start % per_epoch == 0 for start, _ in learner.rates) or epochs < 2:
+    if all(start % per_epoch == 0 for start, _ in learner.rates if start < EXACT_RATES) or epochs < 2:
         return
     at = np.unique(np.linspace(0, learner.updates - 1, 2000).astype(int))
     curve = rate_curve(learner.rates, at)

@@ -51,6 +51,7 @@ class Weight:
     l1: float = 0.0  # and this times its sign
     max_norm: float | None = None
     max_norm_reversed: bool = False  # the limit is on each input's outgoing weights
+    constraint: str = ""  # any other
     # The rest is the watcher's.
     first: Array | None = None  # a sample
     used: int = 0  # the shadowed updates that followed a pass through it
@@ -69,7 +70,6 @@ class DropoutCall:
     kind: str = "dropout"  # or alpha_dropout, gaussian_dropout, gaussian_noise
     shared: tuple[int, ...] = ()  # the axes along which the mask is shared
     on: bool | None = None
-    follows_mode: bool = True
     neighbours: list[Weight] = field(default_factory=list)  # of the smallest block with weights that holds it
     depth: int = 0  # the matrices and kernels before it
     unused: Live = None  # its output, until something takes that
@@ -88,6 +88,7 @@ class Head:
     output: Array
     scores: Array
     squash: str = ""
+    squash_before: str = ""  # that gave the scores
     delta: Array | None = None  # the loss's gradient with respect to the scores
 
 
@@ -116,6 +117,11 @@ class Change(NamedTuple):
     state: dict[str, Array]
     after: Array
     divisor: float = 1.0  # by which the optimizer divided the gradient first
+    given: Array | None = None  # the gradient before that, where the optimizer changes it
+
+    @property
+    def applied(self) -> Array | None:
+        return self.gradient if self.given is None else self.given
 
 
 class Clip(NamedTuple):

@@ -112,6 +112,7 @@ FORMS = [
     *(Loss(kind=kind) for kind in ("cross_entropy", "binary", "squared", "absolute")),
     *(Loss(kind=kind, squash=name) for kind in ("cross_entropy", "binary", "squared") for name in ("softmax", "sigmoid")),
     Loss(kind="absolute", squash="sigmoid"),
+    Loss(kind="huber"),
     *(Loss(kind=kind, broadcast=True) for kind in ("squared", "binary")),
     Loss(kind="squared", squash="sigmoid", broadcast=True),
     *(Loss(kind="negative_score", squash=name) for name in ("", "softmax")),

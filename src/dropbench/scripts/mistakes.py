@@ -197,6 +197,9 @@ MISTAKES = {
         "call backward() on the loss before each update",
         ("dropout_at_inference", "batch_norm_at_inference", "rows_leak", "scaled_differently"),
     ),
+    "no_update": Mistake(
+        "updates", "the script never trains: its optimizer never steps", "call its step() after each backward pass"
+    ),
     "gradients_discarded": Mistake(
         "cleared_gradients",
         "only one batch of every {count} reaches the update: the others' gradients are cleared before it",
@@ -227,9 +230,6 @@ MISTAKES = {
             "keras": "limit each unit's incoming weights, with axis=0",
             "mxnet": "limit each unit's incoming weights, which are a row of the matrix",
         },
-    ),
-    "update_differs": Mistake(
-        "updates", "the update of {name} is not what {kind} gives with its settings", "look for what else changes it"
     ),
     "diverged": Mistake(
         "updates", "training diverges: the gradients are no longer finite", "lower the learning rate, or scale the data"
@@ -303,9 +303,12 @@ class Findings:
             (name, place), Check(check=mistake.check, status="fail", subject=subject, step=step, **texts)
         )
 
-    def gap(self, check: str, cause: str, place: Place | None = None) -> None:
+    def gap(self, check: str, cause: str, place: Place | None = None, fix: str = "") -> None:
         subject = f"not proven {len(self.gaps) + 1}"
-        self.add(Check(check=check, status="skipped", cause=cause, where=str(place or ""), subject=subject))
+        self.add(Check(check=check, status="skipped", cause=cause, fix=fix, where=str(place or ""), subject=subject))
+
+    def failure(self, cause: str, place: Place) -> None:
+        self.add(Check(check="job", status="fail", cause=cause, where=str(place)))
 
     def note(self, text: str) -> None:
         self.notes[text] = None

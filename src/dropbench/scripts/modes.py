@@ -144,7 +144,7 @@ class Modes:
                 self.findings.hold("inference_dropout")
             elif self.monte_carlo:
                 self.findings.note(f"{site.place}: dropout is on at inference, as declared (Monte Carlo dropout).")
-            elif site.training and call.follows_mode:
+            elif site.training:
                 self.findings.fault("dropout_at_inference", framework, site.place)
             else:
                 self.findings.fault("dropout_always_on", framework, call.place, scored=site.place)

@@ -13,9 +13,8 @@ from typing import NamedTuple
 import dropbench
 import dropbench.adapters
 
-LIBRARIES = tuple(
-    folder + os.sep for folder in (sysconfig.get_path("stdlib"), *dropbench.__path__, *dropbench.adapters.__path__)
-)
+OURS = tuple(folder + os.sep for folder in (*dropbench.__path__, *dropbench.adapters.__path__))
+LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, *OURS)
 Loop = ast.For | ast.While
 
 

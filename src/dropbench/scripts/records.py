@@ -28,6 +28,9 @@ class Learner:
     updates: int = 0
     shadowed: int = 0
     passed: bool = False  # it was called, ready to learn, since its last update
+    feeds: bool = False  # its output goes into another model, and to no loss
+    has_idle_output: bool = False  # one of several that no loss takes
+    scoring_sites: list["Site"] = field(default_factory=list)
     opaque: bool = False  # its layers' calls cannot be seen
     places: dict[str, Place] = field(default_factory=dict)  # by topic
     # Its rows.
@@ -79,6 +82,7 @@ class Site:
     sizes: set[int] = field(default_factory=set)
     dropouts: list[DropoutCall] = field(default_factory=list)  # these two are of the latest close look
     norms: list[NormCall] = field(default_factory=list)
+    squash: str = ""  # that ends its first output
     run_step: int = -1
     runs: int = 0
     run_passes: int = 0  # that may still be noted
@@ -104,6 +108,7 @@ class Pass:
     output: Array | None = None
     labels: Array | None = None
     reached: bool = False
+    backwards: int = 0  # that reached it
     feeds: bool = False  # its output is another pass's input
     weights: dict[Weight, Live] = field(default_factory=dict)
     dropouts: list[DropoutCall] = field(default_factory=list)

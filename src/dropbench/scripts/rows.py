@@ -8,8 +8,8 @@ import numpy as np
 
 from dropbench.network import Array
 from dropbench.scripts import places
-from dropbench.scripts.losses import Fit, classes_of
-from dropbench.scripts.records import Learner, Pass, Scoring
+from dropbench.scripts.losses import Fit, Loss, classes_of
+from dropbench.scripts.records import Learner, Pass, Scoring, Site
 
 SOME_ROWS, SOME_CELLS = 512, 2_000_000  # kept to measure the data's scale
 NOTED_STEPS, MOST_NOTED_STEPS, NOTED_CELLS = 2000, 30_000, 1_000_000_000
@@ -149,3 +149,32 @@ def scored(made: Pass, neighbours: list[Pass], final: bool) -> None:
 def _shares_rows_with_a_step(made: Pass, neighbours: list[Pass]) -> bool:
     steps = [each.prints for each in neighbours if each.reached and each.prints is not None] + made.learner.steps[-2:]
     return made.prints is not None and any(np.array_equal(made.prints, prints) for prints in steps)
+
+
+def labelled_scoring(learner: Learner, site: Site, scoring: Scoring, loss: Loss, y: Array) -> tuple[Array, ...] | None:
+    """The inputs, labels and raw scores of an evaluation. `y` has the training rows' labels."""
+    inputs, outputs, labels = zip(*scoring.kept, strict=True)
+    x, output = np.concatenate(inputs), np.concatenate([each.reshape(len(each), -1) for each in outputs])
+    candidates = learner.label_pool
+    if all(each is not None for each in labels):
+        candidates = [np.concatenate(labels)]
+    if site.squash == "sigmoid" and loss.task == "binary":
+        output = output - 0.5
+    found = (as_labels(each, len(x), loss.task) for each in candidates)
+    fitting = [each for each in found if each is not None and each.shape[1:] == y.shape[1:]]
+    if loss.task != "regression":
+        fitting = [each for each in fitting if np.isin(each, y).mean() > 0.9 and len(np.unique(each)) > 1]
+    if not fitting or (loss.task != "multiclass" and output.shape[1:] != y.shape[1:]):
+        return None
+    # Of several arrays of this length, the wrong ones score as chance does.
+    return x, max(fitting, key=lambda each: np.nan_to_num(row_scores(loss.task, output, each).mean(), nan=-np.inf)), output
+
+
+def row_scores(task: str, scores: Array, y: Array) -> Array:
+    """Their mean is the accuracy, or R² with nothing worse than -1."""
+    if task == "multiclass":
+        return (scores.argmax(-1) == y).astype(float)
+    if task == "binary":
+        return ((scores > 0) == (y > 0.5)).mean(-1)
+    errors = np.nan_to_num(np.square(scores - y.astype(float)).mean(-1) / y.var(0, dtype=float).mean(), nan=1e30, posinf=1e30)
+    return 1 - errors * np.minimum(1, 2 / np.maximum(errors.mean(-1, keepdims=True), 1e-30))

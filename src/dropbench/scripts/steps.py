@@ -71,7 +71,10 @@ class Steps:
         for weight in {weight for each in since for made in each.passes for weight in made.weights}:
             weight.used += 1
         own = [each for each in since if not updated.isdisjoint(each.fresh)]
+        for weight in (weight for each in own for weight in each.fresh):
+            weight.had_gradient = True
         if optimizer.learners:
+            optimizer.learners[0].places.setdefault("optimizer", optimizer.place)
             learner = optimizer.learners[0]
             account = Account(own[-1:])
             if is_whole:
@@ -81,10 +84,9 @@ class Steps:
         for learner in optimizer.learners:
             learner.shadowed += 1
             learner.clip = clip or learner.clip
-            learner.places.setdefault("optimizer", optimizer.place)
         for change in changes:
             change.weight.rule = change.weight.rule or change.rule
-            change.weight.applied = None if change.gradient is None else change.gradient * change.divisor
+            change.weight.applied = change.applied
         matrices = [change for change in changes if change.weight.role == "weight"]
         self.updated_weights = [
             (learner, change.weight, change.live, learner.framework.array(change.live))
@@ -105,9 +107,7 @@ class Steps:
         def fault(name: str, **figures: int) -> None:
             self.findings.fault(name, learner.framework.name, places.here(), step, **figures)
 
-        applied = {each.weight: each.gradient * each.divisor for each in changes if each.gradient is not None}
-        for weight in (weight for each in own for weight in each.fresh):
-            weight.had_gradient = True
+        applied = {each.weight: each.applied for each in changes if each.applied is not None}
         if not all(np.isfinite(gradient).all() for gradient in applied.values()):
             return Account(own[-1:])  # a scaler of the loss skips such steps; `_check_rules` sees if it does not
         if not any(map(np.any, applied.values())):
@@ -168,6 +168,8 @@ class Steps:
     def _check_loss(self, made: Pass, evidence: Evidence, step: int) -> None:
         learner = made.learner
         heads = [head for head in made.heads if head.delta is not None]
+        learner.feeds |= made.feeds
+        learner.has_idle_output |= len(heads) < len(made.heads)
         if made.feeds or not heads:
             return
         learner.places.setdefault("loss", self._loss_place(made, heads[0], evidence))
@@ -177,13 +179,13 @@ class Steps:
             if fit is None or fit.loss.kind not in ("cross_entropy", "binary", "squared", "absolute", "huber"):
                 self.misuses(made, evidence, step)
             if fit:
-                self._take_fit(made, fit, self._loss_place(made, head, evidence), step)
+                self._take_fit(made, head, fit, self._loss_place(made, head, evidence), step)
             elif losses.is_readable(head):
                 self.findings.gap("loss", "the loss is not one that dropbench knows", learner.places["loss"])
         if len(heads) > 1:
             made.fit = None
 
-    def _take_fit(self, made: Pass, fit: Fit, place: Place, step: int) -> None:
+    def _take_fit(self, made: Pass, head: Head, fit: Fit, place: Place, step: int) -> None:
         learner, loss = made.learner, fit.loss
         made.fit = fit
         rows.labelled(made, fit)
@@ -194,9 +196,9 @@ class Steps:
         framework = learner.framework.name
         if loss.broadcast:
             self.findings.fault("broadcast_targets", framework, place, step)
-        elif loss.squash and loss.kind in ("cross_entropy", "binary"):
+        elif (squash := loss.squash or head.squash_before) and loss.kind in ("cross_entropy", "binary"):
             own = "softmax" if loss.kind == "cross_entropy" else "sigmoid"
-            self.findings.fault("squashed_twice", framework, place, step, squash=loss.squash, own=own)
+            self.findings.fault("squashed_twice", framework, place, step, squash=squash, own=own)
         elif loss.kind == "negative_score":
             given = "probabilities" if loss.squash else "raw scores"
             self.findings.fault("not_log_probabilities", framework, place, step, given=given)
@@ -246,7 +248,8 @@ class Steps:
             expected = rule.updated(*given, Rounded.setting)[0] + 0.0  # the weight may be written twice
             compared = Comparison.of("updates", "", change.after, expected)
             if compared.ratio > 1:
-                self.findings.fault("update_differs", framework, places.here(), step, name=weight.name, kind=rule.kind)
+                cause = f"an update is not what {rule.kind} gives with the optimizer's settings"
+                self.findings.gap("updates", cause, learner.places["optimizer"])
                 return
             self.findings.hold("updates", compared.error, compared.limit, step=step, where=weight.name)
 

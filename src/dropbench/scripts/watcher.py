@@ -12,7 +12,7 @@ import numpy as np
 from dropbench.errors import brief
 from dropbench.network import Array
 from dropbench.scripts import places, rows, shadowing
-from dropbench.scripts.events import Batch, Change, Clip, Framework, Head, Known, Live, LossCall, Weight, sample
+from dropbench.scripts.events import Batch, Change, Clip, Framework, Head, Known, Live, LossCall, Source, Weight, sample
 from dropbench.scripts.losses import is_same
 from dropbench.scripts.mistakes import Findings
 from dropbench.scripts.modes import Modes
@@ -35,6 +35,7 @@ class Watcher:
         self.limit, self.keep_rows = limit, keep_rows
         self.from_the_start = False  # whether every layer's making is seen
         self.end_loops: Callable[[Learner], None] = lambda learner: None
+        self.at_end: list[Callable[[], None]] = []
         self.findings = Findings()
         self.modes = Modes(self.findings, monte_carlo)
         self.judge = Steps(self.findings, self.modes)
@@ -49,6 +50,8 @@ class Watcher:
         self.loaded: Known[bool] = Known()
         self.steps = self.backward_passes = self.activity = 0
         self.cut: Counter[tuple] = Counter()
+        self.spent_sources: dict[Source, Place] = {}  # asked for batches again, with no reset
+        self.optimizers_made: Place | None = None  # where the latest was
         self.inside = False  # a model's call or a backward pass is under way
         self.current: Pass | None = None  # if that call is looked at closely
         self.batch: Batch | None = None
@@ -64,11 +67,9 @@ class Watcher:
 
     # What is made.
 
-    def layer_made(self, layer: Any, has_weights: bool = False) -> None:
+    def layer_made(self, layer: Any) -> None:
         if not self.inside:
             self.built.set(layer, places.stack())
-            if has_weights:
-                self.modes.weights_made()
 
     def place_of(self, layer: Any) -> Place:
         return (self.built.get(layer) or places.stack() or (Place(),))[0]
@@ -81,7 +82,10 @@ class Watcher:
         return weight
 
     def optimizer(self, live: Any) -> Optimizer:
-        return self.optimizers.get(live) or self.optimizers.set(live, Optimizer(places.here()))
+        if (known := self.optimizers.get(live)) is None:
+            known = self.optimizers.set(live, Optimizer(places.here()))
+            self.optimizers_made = known.place
+        return known
 
     # A model's call.
 
@@ -140,6 +144,8 @@ class Watcher:
         if self.judge.updated_weights:
             with self.guarded():
                 self.judge.weights_between_steps(learner, site.learns)
+        if look < Look.CLOSE and site.differentiable:
+            self._stop_the_clock()
         if not look:
             return None
         site.run_passes -= 1
@@ -169,6 +175,18 @@ class Watcher:
         site.sizes.add(made.rows)
         self.current, self._squashes = made, []
 
+    @contextmanager
+    def within(self) -> Iterator[None]:
+        """Layers that are called meanwhile are parts of what is under way."""
+        self.inside = True
+        try:
+            yield
+        except BaseException:
+            self.current = None
+            raise
+        finally:
+            self.inside = False
+
     def end(self, made: Pass, outputs: list[Live]) -> list[tuple[Head, Live, Live]]:
         """For each output of a close pass: its record, itself, and its scores. The taps then fill in the gradient."""
         self.current = None
@@ -182,6 +200,7 @@ class Watcher:
             if made.close:
                 heads = [self._head(made, each) for each in outputs]
                 made.heads = [head for head, *_ in heads]
+                made.site.squash = made.heads[0].squash if heads else ""
                 self.modes.pass_ended(made, outputs)
                 for weight, live in made.weights.items():
                     made.learner.weights[weight] = None
@@ -193,7 +212,9 @@ class Watcher:
         output = made.learner.framework.array(live)
         for name, given, result, scores in self._squashes[-8:]:
             if is_same(result, output):
-                return Head(output, given.reshape(output.shape), name), live, scores
+                earlier = (other for other, _, result, _ in self._squashes if is_same(result, given))
+                before = next((other for other in earlier if other != "log_softmax"), "")
+                return Head(output, given.reshape(output.shape), name, before), live, scores
         return Head(output, output), live, live
 
     def operation(self, framework: Framework, squash: str, inputs: list[Live], output: Live) -> None:
@@ -234,7 +255,9 @@ class Watcher:
         """`fresh` has the gradients that this pass added. They are not `exact` if they are a difference."""
         self.backward_passes += 1
         if passes := list(dict.fromkeys(self._reached)):
-            samples = {weight: sample(gradient) for weight, gradient in fresh.items()}
+            for made in passes:
+                made.backwards += 1
+            samples = {weight: sample(fresh[weight]) for made in passes for weight in made.weights if weight in fresh}
             whole = fresh if exact and any(each.recording for each in passes) else {}
             self.backwards.append(Backward(self.backward_passes, places.stack(), passes, samples, whole, unreduced))
         self._reached = []
@@ -247,12 +270,21 @@ class Watcher:
     def update_begins(self, live: Any) -> bool:
         """Whether to look closely."""
         optimizer = self.optimizer(live)
-        if self.cut and any(self.cut[learner, places.route()] for learner in optimizer.learners):
-            raise Ended
+        if self.cut:
+            self.refuse_past_the_limit(optimizer.learners)
         if not optimizer.updates:
             self._new_optimizers += 1
             return self._new_optimizers < 20 or self.affordable or self._close_since is not None
+        return self.wants_update
+
+    @property
+    def wants_update(self) -> bool:
         return bool(self._burst) or self._close_since is not None
+
+    def refuse_past_the_limit(self, learners: list[Learner]) -> None:
+        """A loop that could not be ended has come round again."""
+        if any(self.cut[learner, places.route()] for learner in learners):
+            raise Ended
 
     def update_ended(
         self, live: Any, rate: Callable[[], float | None], weights: Callable[[], Iterable[Live]], changes: list[Change] | None
@@ -302,18 +334,21 @@ class Watcher:
             self._burst = max(0, self._burst - 1)
             if not any(each.close and not each.reached for each in self.pending):
                 self.evidence.finish()
-        if self._close_since is not None:
-            self._spent += perf_counter() - self._close_since
-            self._close_since = None
-            if self._spent > rows.GATHERING_SECONDS:
-                for learner in self.learners:
-                    learner.gathering &= learner.label_index is not None
+        self._stop_the_clock()
         if not self._burst and self.backwards and not self.pending:
             self.backwards.clear()
         if self.steps >= self._next_sample:
             self._next_sample = int(1.5 * self.steps) + 8
             if self.affordable:
                 self._burst = max(self._burst, LATER_STEPS)
+
+    def _stop_the_clock(self) -> None:
+        if self._close_since is not None:
+            self._spent += perf_counter() - self._close_since
+            self._close_since = None
+            if self._spent > rows.GATHERING_SECONDS:
+                for learner in self.learners:
+                    learner.gathering &= learner.label_index is not None
 
     def stir(self) -> None:
         """An evaluation or a new seed may have changed how the model trains."""

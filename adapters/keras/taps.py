@@ -1,0 +1,236 @@
+"""Tells the watcher what a Keras script does, in the steps that run eagerly."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras.src.backend.tensorflow import nn as backend
+from keras.src.losses.losses import LossFunctionWrapper
+from tensorflow.python.eager import record
+from tensorflow.python.framework import op_callbacks
+
+from dropbench.execution.patches import Patches
+from dropbench.network import Array
+from dropbench.scripts import places
+from dropbench.scripts.events import DropoutCall, Framework, LossCall, NormCall, Weight
+from dropbench.scripts.records import Pass
+from dropbench.scripts.seeds import Seeds
+from dropbench.scripts.watcher import Watcher
+
+from .taps_compiled import CompiledTaps, tensors_in
+from .taps_optimizers import OptimizerTaps, stored
+
+layers = keras.layers
+SQUASHES = {"Softmax": "softmax", "Sigmoid": "sigmoid", "LogSoftmax": "log_softmax"}
+NOISES = {
+    layers.Dropout: "dropout",
+    layers.AlphaDropout: "alpha_dropout",
+    layers.GaussianDropout: "gaussian_dropout",
+    layers.GaussianNoise: "gaussian_noise",
+}
+ROLES = {"kernel": "weight", "depthwise_kernel": "weight", "pointwise_kernel": "weight", "recurrent_kernel": "weight"}
+ROLES |= {"bias": "bias", "gamma": "scale", "beta": "shift"}
+REGRESSIONS = {"mean_squared_error": "squared", "mean_absolute_error": "absolute", "huber": "huber"}
+
+
+def array(tensor: Any) -> Array:
+    if isinstance(tensor, tf.IndexedSlices):
+        dense = np.zeros(tensor.dense_shape.numpy(), tensor.dtype.as_numpy_dtype)
+        np.add.at(dense, tensor.indices.numpy(), tensor.values.numpy())
+        return dense
+    found = np.array(tensor)
+    return found.astype(np.float16) if found.dtype.name == "bfloat16" else found
+
+
+KERAS = Framework("keras", array)
+
+
+def _noise_of(layer: keras.Layer) -> tuple[str, float] | None:
+    kind = next((kind for base, kind in NOISES.items() if isinstance(layer, base)), None)
+    return None if kind is None else (kind, float(layer.stddev if kind == "gaussian_noise" else layer.rate))
+
+
+def _is_symbolic(inputs: Any) -> bool:
+    return not tf.executing_eagerly() or any(isinstance(each, keras.KerasTensor) for each in keras.tree.flatten(inputs))
+
+
+class Taps:
+    def __init__(self, watcher: Watcher, patches: Patches, seeds: Seeds) -> None:
+        self.watcher = watcher
+        self.layers: list[keras.Layer] = []  # whose calls are under way in a close pass
+        self.listening = False
+        self.row_weights: Array | None = None
+        patches.at_end(lambda: self._listen(False))
+        self.compiled = CompiledTaps(watcher, patches, lambda: self._listen(False))
+        OptimizerTaps(watcher, patches, KERAS, self.compiled)
+        patches.around(keras.Layer, "__call__", self._call)
+        patches.before(keras.Layer, "__init__", lambda layer, *_, **__: watcher.layer_made(layer))
+        for kind in NOISES:
+            patches.around(kind, "__init__", self._dropout_made)
+        patches.before(layers.Dense, "__init__", lambda *_, **__: watcher.inside or watcher.modes.weights_made())
+        for name in ("load_weights", "set_weights"):
+            patches.before(keras.Model if name == "load_weights" else keras.Layer, name, self._loaded)
+        for owner in (tf.nn, keras.random):
+            patches.around(owner, "dropout", self._dropout_function)
+        for name in ("categorical_crossentropy", "sparse_categorical_crossentropy", "binary_crossentropy"):
+            patches.before(backend, name, partial(self._cross_entropy, "binary" if "binary" in name else "cross_entropy"))
+        patches.around(LossFunctionWrapper, "__call__", self._loss)
+        patches.around(tf.GradientTape, "gradient", self._gradient)
+        seeds.tap("tf.random.set_seed", tf.random, "set_seed", "tensorflow")
+        seeds.tap("keras.utils.set_random_seed, called after the model is built,", keras.utils, "set_random_seed", "keras")
+
+    def _dropout_made(self, original: Callable, layer: keras.Layer, /, *args: Any, **kwargs: Any) -> None:
+        original(layer, *args, **kwargs)
+        if (noise := _noise_of(layer)) and not self.watcher.inside:
+            seeded = layer.seed is not None or "keras" in self.watcher.modes.seeded
+            self.watcher.modes.dropout_made("keras", layer, noise[1], seeded)
+
+    def _loaded(self, layer: keras.Layer, /, *_: Any, **__: Any) -> None:
+        for variable in layer.weights:
+            self.watcher.loaded.set(stored(variable), True)
+
+    def _listen(self, on: bool) -> None:
+        if on != self.listening:
+            (op_callbacks.add_op_callback if on else op_callbacks.remove_op_callback)(self._operation)
+            self.listening = on
+
+    def _operation(self, kind: str, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None) -> None:
+        if graph is not None or not outputs or not self.watcher.is_close:
+            return
+        given = [each for each in tensors_in(inputs) if each.dtype != tf.resource]
+        if kind in ("Softmax", "Sigmoid") and self.compiled.plan is not None:
+            outputs[0]._keras_logits = given[0]  # in the graph that this run stands for, Keras' losses find it
+        with self.watcher.guarded():
+            self.watcher.operation(KERAS, SQUASHES.get(kind, ""), given, outputs[0])
+
+    def _call(self, original: Callable, layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Any:
+        watcher = self.watcher
+        if (watcher.is_busy and watcher.current is None) or _is_symbolic([args, kwargs]):
+            return original(layer, *args, **kwargs)
+        call = partial(self._inner, original, layer, args, kwargs)
+        if watcher.current is not None:
+            return call()
+        if not isinstance(layer, keras.Model) and layer.built and not layer.trainable_weights:
+            if _noise_of(layer):
+                watcher.modes.dropout_called("keras", None, DropoutCall(places.Place(), 0.0), layer)
+            return original(layer, *args, **kwargs)
+        training = bool(kwargs.get("training", len(args) > 1 and args[1] is True))
+        site = watcher.site(KERAS, layer, training, record.could_possibly_record())
+        x = next(iter(tensors_in([args, kwargs])), None)
+        self.compiled.passed(site, x)
+        made = watcher.begin(site, x)
+        self._listen(bool(made and made.close))
+        with watcher.within():
+            result = self._closely(made, call, layer, [args, kwargs]) if made and made.close else original(layer, *args, **kwargs)
+        if made:
+            outputs = tensors_in(result)
+            heads = watcher.end(made, outputs)
+            made.handles = [(head, scores) for head, _, scores in heads] or [(None, each) for each in outputs]
+            self._listen(made.close and site.differentiable)
+        return result
+
+    def _closely(self, made: Pass, call: Callable, model: keras.Layer, inputs: Any) -> Any:
+        for layer in [] if self.watcher.from_the_start else model._flatten_layers():
+            if isinstance(layer, layers.Dropout) and layer.rate:
+                self.watcher.modes.dropout_found(layer, layer.name, made.site)
+        self.layers = []
+        return call()
+
+    def _inner(self, original: Callable, layer: keras.Layer, args: tuple, kwargs: dict) -> Any:
+        watcher, made = self.watcher, self.watcher.current
+        assert made is not None
+        is_norm = isinstance(layer, layers.BatchNormalization)
+        mean = array(layer.moving_mean) if is_norm and layer.built else 0
+        self.layers.append(layer)
+        try:
+            result = original(layer, *args, **kwargs)
+        finally:
+            self.layers.pop()
+        with watcher.guarded():
+            made.weights |= dict(self._own_weights(layer))
+            if noise := _noise_of(layer):
+                given = array(tensors_in([args, kwargs])[0])
+                self._dropout(watcher.place_of(layer), given, result, noise[1], getattr(layer, "noise_shape", None), noise[0], layer)
+            elif is_norm and layer.trainable:
+                made.norms.append(NormCall(watcher.place_of(layer), bool(np.any(array(layer.moving_mean) != mean)), layer.momentum))
+            elif isinstance(layer, layers.RNN) and (rate := getattr(layer.cell, "dropout", 0)):
+                call = DropoutCall(watcher.place_of(layer), rate, on=bool(kwargs.get("training", made.site.training)))
+                watcher.modes.dropout_called("keras", made, call, layer)
+        return result
+
+    def _own_weights(self, layer: keras.Layer) -> list[tuple[Weight, Any]]:
+        found = []
+        is_whole = isinstance(layer, layers.RNN | layers.MultiHeadAttention)  # their parts may not be called as layers
+        for variable in [each for part in layer._flatten_layers(recursive=is_whole) if is_whole or part is layer for each in part._trainable_variables]:
+            role = ROLES.get(variable.name, "other")
+            describe = partial(Weight, f"{layer.name}.{variable.name}", role, tuple(variable.shape), units_axis=-1)
+            weight = self.watcher.weight(stored(variable), layer, describe)
+            weight.trainable = variable.trainable
+            constraint = variable.constraint
+            if isinstance(constraint, keras.constraints.MaxNorm) and role == "weight":
+                axes = {axis % len(weight.shape) for axis in np.ravel(constraint.axis)}
+                weight.max_norm_reversed = len(weight.shape) == 2 and axes == {1}
+                if weight.max_norm_reversed or axes == set(range(len(weight.shape) - 1)):
+                    weight.max_norm, constraint = float(constraint.max_value), None
+            weight.constraint = type(constraint).__name__ if constraint else ""
+            found.append((weight, stored(variable)))
+        return found
+
+    def _dropout_function(self, original: Callable, x: Any, /, rate: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(x, rate, *args, **kwargs)
+        if self.watcher.current is not None and not _is_symbolic(x):
+            shape = args[0] if args else kwargs.get("noise_shape")
+            self._dropout(places.here(), array(x), result, float(rate), shape, "dropout", None)
+        return result
+
+    def _dropout(self, place: places.Place, given: Array, result: Any, rate: float, shape: Any, kind: str, layer: Any) -> None:
+        sizes = [None] * (given.ndim - len(shape)) + list(shape) if shape is not None else []
+        shared = tuple(axis for axis, size in enumerate(sizes) if size == 1 and given.shape[axis] > 1)
+        block = next((each for each in reversed(self.layers[1:]) if each.weights), None)
+        neighbours = [w for part in (block._flatten_layers() if block else ()) for w, _ in self._own_weights(part)]
+        call = DropoutCall(place, rate, given, array(result), kind, shared, neighbours=neighbours, unused=result)
+        self.watcher.modes.dropout_called("keras" if layer else "tensorflow", self.watcher.current, call, layer)
+
+    def _loss(self, original: Callable, loss: Any, /, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        if self.watcher.is_close and tf.executing_eagerly():
+            self.row_weights = None if sample_weight is None else array(sample_weight)
+            if (kind := REGRESSIONS.get(getattr(loss.fn, "__name__", ""))) and tf.is_tensor(y_pred):
+                call = LossCall(self.compiled.loss_place(), kind, "values", array(y_pred), array(y_true))
+                self.watcher.loss_called(call._replace(knee=loss._fn_kwargs.get("delta", 1.0), row_weights=self.row_weights))
+        return original(loss, y_true, y_pred, sample_weight)
+
+    def _cross_entropy(self, kind: str, /, target: Any, output: Any, from_logits: bool = False, *_: Any, **__: Any) -> None:
+        if self.watcher.is_close and tf.executing_eagerly():
+            wants: Any = "scores" if from_logits else "probabilities"
+            call = LossCall(self.compiled.loss_place(), kind, wants, array(output), array(target))
+            self.watcher.loss_called(call._replace(row_weights=self.row_weights))
+            if from_logits and hasattr(output, "_keras_logits"):
+                note = "from_logits=True follows a softmax or a sigmoid. Keras takes the raw scores, so this does no harm."
+                self.watcher.findings.note(f"{call.place}: {note}")
+
+    def _gradient(self, original: Callable, tape: Any, /, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+        """The models' outputs join the sources, which changes no other gradient."""
+        watcher = self.watcher
+        if watcher.is_busy or not tf.executing_eagerly():
+            return original(tape, target, sources, *args, **kwargs)
+        self._listen(False)
+        self.compiled.differentiated()
+        weights = [watcher.weights.get(stored(each)) for each in tf.nest.flatten(sources)]
+        watcher.backward_begins()
+        passes = [made for made in watcher.pending if made.site.differentiable and made.handles]
+        passes = [made for made in passes if not any(weights) or not made.learner.weights.keys().isdisjoint(weights)]
+        with watcher.within():
+            found, deltas = original(tape, target, [sources, [[live for _, live in made.handles] for made in passes]], *args, **kwargs)
+        for made, own in zip(passes, deltas, strict=True):
+            for (head, _), delta in zip(made.handles, own, strict=True):
+                if delta is not None:
+                    watcher.reach(made)
+                    if head is not None:
+                        head.delta = array(delta).reshape(head.scores.shape)
+        pairs = zip(weights, tf.nest.flatten(found), strict=True) if any(made.close for made in passes) else ()
+        fresh = {weight: array(gradient) for weight, gradient in pairs if weight and gradient is not None}
+        watcher.backward_ended(fresh, unreduced=tf.is_tensor(target) and target.shape.num_elements() > 1)
+        return found

@@ -1,0 +1,198 @@
+"""MXNet's Module, for the watcher. In a shadowed step, a twin of its executor runs, which shows each layer's value."""
+
+import ast
+import json
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+from mxnet import autograd, nd, sym
+from mxnet.module.executor_group import DataParallelExecutorGroup as Group
+from mxnet.symbol import register
+
+from dropbench.execution.patches import Patches
+from dropbench.scripts.events import Batch, DropoutCall, Head, Known, LossCall, NormCall, Weight
+from dropbench.scripts.records import Pass
+from dropbench.scripts.watcher import Watcher
+
+from .taps_optimizers import MXNET, array, arrays_in, role_of, squash_of
+
+HEADS = {
+    "SoftmaxOutput": ("cross_entropy", "softmax"),
+    "LogisticRegressionOutput": ("binary", "sigmoid"),
+    "LinearRegressionOutput": ("squared", ""),
+    "MAERegressionOutput": ("absolute", ""),
+}
+
+
+class FitIsOver(BaseException):
+    """Ends `fit` at the limit of steps, so that the script goes on."""
+
+
+class Node:
+    """Stands for a symbol, of which each handle is another object."""
+
+
+@dataclass(eq=False)
+class Argument:
+    """One of a module's weights, with the methods of Gluon's Parameter."""
+
+    data: nd.NDArray
+    gradient: nd.NDArray | None
+    grad_req: str
+
+    def list_data(self) -> list:
+        return [self.data]
+
+    def list_grad(self) -> list:
+        return [self.gradient]
+
+
+class Twin:
+    def __init__(self, group: Group) -> None:
+        self.real = group.execs[0]
+        operators = {node["name"]: node["op"] for node in json.loads(group.symbol.tojson())["nodes"]}
+        self.nodes = [(each, operators[each.name]) for each in group.symbol.get_internals() if operators[each.name] != "null"]
+        shown = [sym.BlockGrad(part) for node, _ in self.nodes for part in (node, _first_input(node))]
+        self.executor = sym.Group([group.symbol, *shown]).bind(
+            group.contexts[0], self.real.arg_dict, {name: each for name, each in self.real.grad_dict.items() if each is not None}, group.grad_req, self.real.aux_dict
+        )
+
+    def forward(self, is_train: bool) -> None:
+        for own, real in zip(self.executor.forward(is_train), self.real.outputs, strict=False):
+            own.copyto(real)
+
+    def values(self) -> list[tuple[sym.Symbol, str, nd.NDArray, nd.NDArray]]:
+        """Each node with its operator, its output and its first input."""
+        shown = self.executor.outputs[len(self.real.outputs) :]
+        return [(*node, *pair) for node, *pair in zip(self.nodes, shown[::2], shown[1::2], strict=True)]
+
+
+def _first_input(node: sym.Symbol) -> sym.Symbol:
+    inputs = node.get_children()
+    return node if inputs is None else inputs[0]
+
+
+class ModuleTaps:
+    def __init__(self, watcher: Watcher, patches: Patches) -> None:
+        self.watcher = watcher
+        self.nodes: dict[str, Node] = {}
+        self.arguments: Known[dict[str, Argument]] = Known()
+        self.latest: Known[tuple[Pass | None, Twin | None]] = Known()
+        self.fitting = False
+        patches.set(register, "_symbol_creator", partial(self._symbol_made, register._symbol_creator))
+        patches.around(Group, "forward", self._forward)
+        patches.around(Group, "backward", self._backward)
+        patches.around(mx.mod.BaseModule, "fit", self._fit)
+
+    def _symbol_made(self, original: Callable, handle: int, args: Any, kwargs: Any, keys: list, values: list, *rest: Any) -> Any:
+        symbol = original(handle, args, kwargs, keys, values, *rest)
+        if not self.watcher.inside and isinstance(symbol, sym.Symbol) and symbol.name:
+            operator, node = sys._getframe(1).f_code.co_name, Node()
+            self.nodes[symbol.name] = node
+            self.watcher.layer_made(node)
+            if operator == "FullyConnected":
+                self.watcher.modes.weights_made()
+            elif operator == "Dropout":
+                self.watcher.modes.dropout_made("mxnet", node, float(dict(zip(keys, values, strict=True)).get("p", 0.5)))
+        return symbol
+
+    def _fit(self, original: Callable, module: Any, /, *args: Any, **kwargs: Any) -> None:
+        self.fitting = True
+        try:
+            with suppress(FitIsOver):
+                original(module, *args, **kwargs)
+        finally:
+            self.fitting = False
+
+    def updated(self, module: Any) -> None:
+        learner = self.watcher.models.get(module._exec_group)
+        if self.fitting and learner and self.watcher.is_over(learner):
+            raise FitIsOver
+
+    def parameters(self, group: Group) -> dict[str, Argument]:
+        """An executor that is reshaped for another batch size keeps these arrays' memory."""
+        if (known := self.arguments.get(group)) is None:
+            real = group.execs[0]
+            own = {name: Argument(real.arg_dict[name], real.grad_dict.get(name), group.grad_req[name]) for name in group.param_names}
+            known = self.arguments.set(group, own)
+        return known
+
+    def _forward(self, original: Callable, group: Group, /, data_batch: Any, is_train: bool | None = None) -> None:
+        watcher = self.watcher
+        if watcher.is_busy or isinstance(data_batch, list):
+            return original(group, data_batch, is_train)
+        training = bool(group.for_training if is_train is None else is_train)
+        watcher.batch = (watcher.batch or Batch([]))._replace(items=arrays_in([data_batch.data, data_batch.label]))
+        made = watcher.begin(watcher.site(MXNET, group, training, training), data_batch.data[0])
+        twin = Twin(group) if made and made.close and len(group.execs) == 1 else None
+        self.latest.set(group, (made, twin))
+        with watcher.within(), Patches() as patches:
+            if twin:
+                patches.set(twin.real, "forward", twin.forward)
+            original(group, data_batch, is_train)
+            if made and made.close:
+                with watcher.guarded():
+                    self._read(made, group, twin)
+        if made:
+            heads = watcher.end(made, group.get_outputs())
+            if twin and training:
+                with watcher.guarded(), watcher.within():
+                    self._read_losses([head for head, *_ in heads], group, twin)
+
+    def _read(self, made: Pass, group: Group, twin: Twin | None) -> None:
+        watcher, parameters = self.watcher, self.parameters(group)
+        made.learner.opaque = twin is None
+        for node, operator, output, given in twin.values() if twin else ():
+            own, settings = self.nodes.get(node.name, made), node.list_attr()
+            for name in (each.name for each in node.get_children() or () if each.name in parameters):
+                live = parameters[name]
+                role = "other" if operator == "Embedding" else role_of(name, live.data.shape)
+                weight = watcher.weight(live, own, partial(Weight, name, role, live.data.shape))
+                weight.trainable, made.weights[weight] = live.grad_req != "null", live
+            watcher.operation(MXNET, HEADS[operator][1] if operator in HEADS else squash_of(operator, settings), [given], output)
+            if operator == "Dropout":
+                call = DropoutCall(watcher.place_of(own), float(settings.get("p", 0.5)), array(given), array(output))
+                call.shared = tuple(np.ravel(ast.literal_eval(settings.get("axes", "()"))).astype(int).tolist())
+                watcher.modes.dropout_called("mxnet", made, call, own)
+            elif operator == "BatchNorm" and settings.get("use_global_stats") not in ("True", "1"):
+                made.norms.append(NormCall(watcher.place_of(own), made.site.training, float(settings.get("momentum", 0.9))))
+        for name, live in {} if twin else parameters.items():
+            made.weights[watcher.weight(live, made, partial(Weight, name, role_of(name, live.data.shape), live.data.shape))] = live
+
+    def _read_losses(self, heads: list[Head], group: Group, twin: Twin) -> None:
+        """An output operator is its own loss. Run alone, it shows the gradient that it will give."""
+        nodes = {node.name: (node, operator, given) for node, operator, _, given in twin.values()}
+        for head, output in zip(heads, group.symbol, strict=False):
+            node, operator, given = nodes[output.name]
+            if operator in HEADS and (label := twin.real.arg_dict.get(node.get_children()[1].name)) is not None:
+                scores, settings = given.copy(), {k: v for k, v in node.list_attr().items() if not k.startswith("__")}
+                scores.attach_grad()
+                with autograd.record():
+                    alone = getattr(nd, operator)(scores, label, **settings)
+                alone.backward()
+                head.delta = array(scores.grad).reshape(head.scores.shape)
+                place = self.watcher.place_of(self.nodes.get(node.name, twin))
+                self.watcher.loss_called(LossCall(place, HEADS[operator][0], "scores", head.output, array(label)))
+
+    def _backward(self, original: Callable, group: Group, /, out_grads: Any = None) -> None:
+        watcher = self.watcher
+        if watcher.is_busy:
+            return original(group, out_grads)
+        made, twin = self.latest.get(group) or (None, None)
+        self.latest.set(group, (made, None))
+        weights = {weight: live for weight, live in watcher.backward_begins().items() if live.grad_req != "null"}
+        held = {weight: array(live.gradient) for weight, live in weights.items() if live.grad_req == "add"}
+        with Patches() as patches:
+            if twin:
+                patches.set(twin.real, "backward", lambda out_grads: twin.executor.backward(out_grads))
+            original(group, out_grads)
+        if made:
+            watcher.reach(made)
+        fresh = {weight: array(live.gradient) - held.get(weight, 0) for weight, live in weights.items()}
+        watcher.backward_ended(fresh, not any(map(np.any, held.values())), unreduced=True)

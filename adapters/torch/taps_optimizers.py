@@ -1,0 +1,117 @@
+"""PyTorch's optimizers, schedulers and clipping, for the watcher."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import lr_scheduler
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from dropbench.execution.patches import Patches
+from dropbench.scripts import places
+from dropbench.scripts.events import Change, Clip, Framework, Known, sample
+from dropbench.scripts.records import Scheduler
+from dropbench.scripts.rules import Rule
+from dropbench.scripts.watcher import Watcher
+
+STATES = {
+    "momentum_buffer": "velocity",
+    **dict.fromkeys(("exp_avg", "grad_avg"), "first"),
+    **dict.fromkeys(("exp_avg_sq", "square_avg", "sum"), "second"),
+    **dict.fromkeys(("max_exp_avg_sq", "exp_inf"), "most"),
+    "acc_delta": "moved",
+    "mu_product": "product",
+}
+SETTINGS = {name: name for name in ("momentum", "dampening", "nesterov", "amsgrad", "centered", "rho")}
+SETTINGS |= {"alpha": "rho", "eps": "epsilon", "initial_accumulator_value": "first_sum"}
+
+
+def rule_of(optimizer: torch.optim.Optimizer, group: dict) -> Rule:
+    kind = type(optimizer).__name__
+    if not type(optimizer).__module__.startswith("torch.optim") or kind in ("Adafactor", "ASGD", "Muon"):
+        return Rule(kind=f"the optimizer {kind}")
+    settings = {ours: group[theirs] for theirs, ours in SETTINGS.items() if theirs in group}
+    settings |= dict(zip(("beta1", "beta2"), map(float, group.get("betas", ())), strict=False))
+    is_decoupled = kind == "AdamW" or group.get("decoupled_weight_decay")
+    settings["weight_decay" if is_decoupled else "l2"] = group.get("weight_decay", 0.0)
+    settings |= {"rate_outside": bool(settings.get("momentum")), "epsilon_outside": kind not in ("SGD", "Adadelta")}
+    return Rule(kind="adam" if kind == "AdamW" else kind.lower(), **settings)
+
+
+class OptimizerTaps:
+    def __init__(self, watcher: Watcher, patches: Patches, framework: Framework, rest: Callable[[], None]) -> None:
+        self.watcher, self.array, self.rest = watcher, framework.array, rest
+        self.stepping: Any = None
+        self.changes: list[Change] | None = None
+        self.schedulers: Known[Scheduler] = Known()
+        for hook in (register_optimizer_step_pre_hook(self._before), register_optimizer_step_post_hook(self._after)):
+            patches.at_end(hook.remove)
+        patches.before(torch.optim.Optimizer, "__init__", lambda optimizer, *_, **__: watcher.optimizer(optimizer))
+        for kind in vars(lr_scheduler).values():
+            if isinstance(kind, type) and issubclass(kind, lr_scheduler.LRScheduler) and "step" in vars(kind):
+                patches.around(kind, "step", self._scheduled)
+        patches.before(torch.nn.utils, "clip_grad_norm_", partial(self._clipped, "norm", "max_norm"))
+        patches.before(torch.nn.utils, "clip_grad_value_", partial(self._clipped, "value", "clip_value"))
+
+    def _clipped(self, kind: Any, name: str, /, *args: Any, **kwargs: Any) -> None:
+        if (limit := float(args[1] if len(args) > 1 else kwargs[name])) < float("inf"):
+            self.watcher.clipped(Clip(kind, limit))
+
+    def _scheduled(self, original: Callable, scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A scheduler steps once as it is made."""
+        if (known := self.schedulers.get(scheduler)) is None:
+            length = getattr(scheduler, "T_max", getattr(scheduler, "total_steps", None))
+            known = Scheduler(places.here(), self.watcher.optimizer(scheduler.optimizer), length)
+            self.watcher.schedulers.append(self.schedulers.set(scheduler, known))
+        if not getattr(scheduler, "_is_initial", False) and known.optimizer.updates:
+            known.steps += 1
+            if known.steps == 1:
+                for learner in known.optimizer.learners:
+                    learner.places.setdefault("schedule", places.here())
+        return original(scheduler, *args, **kwargs)
+
+    def _before(self, optimizer: torch.optim.Optimizer, args: tuple, kwargs: dict) -> tuple | None:
+        self.rest()
+        self.stepping, self.changes = optimizer, None
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        if closure is None:
+            self._read(optimizer)
+            return None
+
+        def read_after_closure() -> Any:
+            loss = closure()
+            self.rest()
+            self._read(optimizer)
+            return loss
+
+        return args[:1], kwargs | {"closure": read_after_closure}
+
+    def _read(self, optimizer: torch.optim.Optimizer) -> None:
+        if self.watcher.update_begins(optimizer):
+            with self.watcher.guarded():
+                self.changes = [change for group in optimizer.param_groups for change in self._changes(optimizer, group)]
+
+    def _changes(self, optimizer: torch.optim.Optimizer, group: dict) -> list[Change]:
+        rule, changes = rule_of(optimizer, group), []
+        for live in group["params"]:
+            if (weight := self.watcher.weights.get(live)) and live.requires_grad:
+                held = optimizer.state.get(live, {})
+                state = {STATES[k]: sample(self.array(v)) for k, v in held.items() if k in STATES and isinstance(v, Tensor)}
+                earlier, before = int(held.get("step", 0)), sample(self.array(live))
+                rate = float(group.get("lr") or 0) / (1 + earlier * group.get("lr_decay", 0))
+                gradient = None if live.grad is None else sample(self.array(live.grad))
+                changes.append(Change(weight, live, rule, rate, earlier, before, gradient, state, before))
+        return changes
+
+    def _after(self, optimizer: torch.optim.Optimizer, args: tuple, kwargs: dict) -> None:
+        if self.stepping is not optimizer:  # it wraps one that has reported already
+            return
+        self.stepping, changes, groups = None, self.changes, optimizer.param_groups
+        if changes is not None:
+            changes = [change._replace(after=sample(self.array(change.live))) for change in changes]
+        self.changes = None
+        self.watcher.update_ended(
+            optimizer, lambda: float(groups[0].get("lr") or 0), lambda: (p for g in groups for p in g["params"]), changes
+        )

@@ -1,0 +1,86 @@
+"""What a script does, in terms that hold for every framework."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from dropbench.frozen import Frozen
+from dropbench.judge.findings import Check
+from dropbench.network import Array, Model, Weights
+from dropbench.scripts.epochs import Batches
+from dropbench.scripts.losses import Loss
+from dropbench.scripts.rules import Rule
+
+
+class WeightUse(Frozen):
+    name: str  # in the network, where that is known
+    role: str
+    shape: tuple[int, ...]
+    first: Array  # a sample
+    loaded: bool = False
+    trained: bool = True
+    rate_share: float = 1.0
+    l2: float = 0.0  # from the optimizer and from the loss
+    l1: float = 0.0
+    weight_decay: float = 0.0
+    max_norm: float | None = None
+    max_norm_reversed: bool = False
+    constraint: str = ""
+
+
+class DropoutUse(Frozen):
+    kind: str
+    rate: float
+    depth: int  # the matrices and kernels before it
+    shared: int  # axes along which its mask is shared
+    in_training: Literal["on", "off", "first"]  # first: until the first evaluation
+    at_inference: bool
+    where: str
+
+
+class Spread(Frozen):
+    """Of some rows, column by column."""
+
+    rows: int
+    means: Array
+    deviations: Array
+
+
+class Recipe(Frozen):
+    framework: str
+    network: Model | None = None
+    weights: tuple[WeightUse, ...]
+    dropouts: tuple[DropoutUse, ...]
+    norms_in_training: bool = True  # batch norm uses the batch's statistics,
+    norms_at_inference: bool = False
+    loss: Loss | None
+    scale: float | None  # of the gradient, against that of the mean loss
+    gradients: Literal["fresh", "never_cleared", "lost"] = "fresh"
+    rule: Rule
+    clip: tuple[str, float] | None
+    rates: tuple[tuple[int, float], ...]
+    batches: Batches
+    inputs: Spread | None
+    changed_elsewhere: bool = False
+    lines: dict[str, str] = Field(default_factory=dict)  # by topic
+
+
+class Rows(Frozen):
+    """What `compare` measures on. It never reaches the result folder."""
+
+    x: Array
+    y: Array
+    first_weights: Weights
+    scored_x: Array | None = None  # the held-out rows that the script scored last
+    scored_y: Array | None = None
+    scored_outputs: Array | None = None  # as raw scores
+
+
+class Watched(Frozen):
+    """All that the watcher found."""
+
+    checks: list[Check]
+    notes: list[str] = Field(default_factory=list)
+    recipes: list[Recipe] = Field(default_factory=list)  # of each model, that with the most updates first
+    versions: dict[str, dict[str, str]] = Field(default_factory=dict)
+    rows: Rows | None = None

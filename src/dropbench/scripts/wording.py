@@ -1,0 +1,224 @@
+"""A recipe in words, setting by setting. Two recipes are put in the same words, whatever their frameworks."""
+
+from collections.abc import Callable, Iterable
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dropbench.network import Model
+from dropbench.scripts.epochs import rate_curve
+from dropbench.scripts.recipe import DropoutUse, Recipe, Spread, WeightUse
+
+MOST_LAYERS, MOST_MODELS = 24, 4  # that are spelled out
+LOSSES = {
+    "cross_entropy": "softmax cross-entropy",
+    "binary": "binary cross-entropy",
+    "squared": "squared error",
+    "absolute": "absolute error",
+    "huber": "Huber's loss",
+    "negative_score": "minus the true class's output",
+    "cross_entropy_of_probabilities": "cross-entropy of outputs that are taken for probabilities",
+    "cross_entropy_of_clipped": "cross-entropy of outputs that are taken for probabilities",
+    "binary_of_probabilities": "binary cross-entropy of outputs that are taken for probabilities",
+}
+OPTIMIZERS = {"sgd": "SGD", "rmsprop": "RMSprop"}
+ROLES = {"weight": "matrices", "bias": "biases", "scale": "norm scales", "shift": "norm shifts", "other": "other weights"}
+LAST_BATCH = {"kept": "kept", "dropped": "dropped", "padded": "padded", "weighted_as_full": "weighted as a full one"}
+WHEN = {"on": "", "off": ", off in training", "first": ", off after the first evaluation"}
+
+
+class Line(NamedTuple):
+    topic: str
+    setting: str
+    value: str
+
+
+def layer_text(layer: Any) -> str:
+    size = getattr(layer, "units", None) or getattr(layer, "filters", None)
+    return layer.kind.replace("_", " ") + (f" {size}" if size else "")
+
+
+def layers_text(recipe: Recipe) -> str:
+    if recipe.network is None:
+        words = ["×".join(map(str, weight.shape)) for weight in recipe.weights if weight.role == "weight"]
+        return "not read; matrices of " + _shortened(words, ", ")
+    network: Model = recipe.network
+    words = [layer_text(layer) for index, layer in enumerate(network.layers) if index not in network.noise]
+    inputs = " and ".join("×".join(map(str, each.shape)) for each in network.named_inputs.values())
+    return _shortened([inputs, *words], " → ")
+
+
+def _shortened(words: list[str], between: str) -> str:
+    if len(words) > MOST_LAYERS:
+        words = [*words[: MOST_LAYERS - 4], f"({len(words) - MOST_LAYERS + 1} more)", *words[-3:]]
+    return between.join(words)
+
+
+def dropout_text(dropouts: Iterable[DropoutUse], with_modes: bool = True) -> str:
+    def kind_and_rate(each: DropoutUse) -> tuple[str, str]:
+        kind = "" if each.kind == "dropout" else each.kind.replace("_", " ") + " "
+        modes = WHEN[each.in_training] + (", on at inference" if each.at_inference else "") if with_modes else ""
+        return f"{kind}{each.rate:g}" + (" with a shared mask" if each.shared else ""), modes
+
+    parts = []
+    for (what, modes), group in groupby(dropouts, kind_and_rate):
+        depths = [each.depth for each in group]
+        places = ["on the input"] if 0 in depths else []
+        if later := [str(depth) for depth in depths if depth]:
+            places.append(f"after layer{'s' if len(later) > 1 else ''} {_shortened(later, ', ')}")
+        parts.append(f"{what} {' and '.join(places)}{modes}")
+    return _shortened(parts, "; ") or "none"
+
+
+def loss_text(recipe: Recipe) -> str:
+    if (loss := recipe.loss) is None:
+        return "not known"
+    words = [LOSSES[loss.kind] + (f" with δ {loss.knee:g}" if loss.kind == "huber" else "")]
+    if loss.squash:
+        words[0] += f" after a {loss.squash}"
+    if loss.broadcast:
+        words.append("every output against every target")
+    if loss.smoothing:
+        words.append(f"label smoothing {loss.smoothing:g}")
+    if loss.class_weights:
+        words.append("class weights " + _shortened([f"{weight:g}" for weight in loss.class_weights.values()], " : "))
+    return ", ".join([*words, "row weights"] if loss.row_weights else words)
+
+
+def scale_text(recipe: Recipe) -> str:
+    scale, size = recipe.scale, recipe.batches.size
+    if scale is None:
+        return "not known"
+    named = {1: "the mean over the batch", 0.5: "half the mean", size: "the sum over the batch"}
+    return next((text for factor, text in named.items() if abs(scale / (factor or 1) - 1) < 0.01), f"{scale:g} × the mean")
+
+
+def optimizer_name(recipe: Recipe) -> str:
+    kind = recipe.rule.kind
+    return OPTIMIZERS.get(kind, kind.capitalize() if kind.islower() else kind.removeprefix("the optimizer "))
+
+
+def optimizer_text(recipe: Recipe) -> str:
+    rule, words = recipe.rule, [optimizer_name(recipe)]
+    if rule.momentum:
+        words.append(f"{'Nesterov ' if rule.nesterov else ''}momentum {rule.momentum:g}")
+    if rule.beta2:
+        words.append(f"β {rule.beta1:g} and {rule.beta2:g}")
+    words += [f"{name} {value:g}" for name, value in (("ρ", rule.rho), ("dampening", rule.dampening)) if value]
+    words += [f"sums from {rule.first_sum:g}"] if rule.first_sum else []
+    return ", ".join(words + [name for name, on in (("AMSGrad", rule.amsgrad), ("centered", rule.centered)) if on])
+
+
+def epsilon_text(recipe: Recipe) -> str:
+    rule = recipe.rule
+    sides = {"adam": ("before the bias correction", "after the bias correction")}
+    sides |= dict.fromkeys(("rmsprop", "adagrad"), ("inside the root", "outside the root"))
+    return f"{rule.epsilon:g} {sides.get(rule.kind, ('', ''))[rule.epsilon_outside]}".strip()
+
+
+def peak_rate(recipe: Recipe) -> float:
+    return max((rate for _, rate in recipe.rates), default=0.0)
+
+
+def schedule_text(recipe: Recipe) -> str:
+    rates, updates = recipe.rates, recipe.batches.updates
+    if len(rates) < 2:
+        return "constant"
+    if len(rates) <= 4:
+        return ", ".join([f"{rates[0][1]:.3g}", *(f"{rate:.3g} after {start:,} updates" for start, rate in rates[1:])])
+    curve = rate_curve(list(rates), np.linspace(0, updates - 1, 5))
+    return " → ".join(f"{rate:.3g}" for rate in curve) + " at each quarter"
+
+
+def by_role(recipe: Recipe, text: Callable[[WeightUse], str], nothing: str = "none") -> str:
+    """What holds for each kind of weight, with equal ones put together."""
+    roles: dict[str, list[str]] = {}
+    for role, name in ROLES.items():
+        texts = [text(weight) for weight in recipe.weights if weight.role == role]
+        if any(texts):
+            whole = texts[0] if len(set(texts)) == 1 else _shortened([each or "none" for each in texts], " / ")
+            roles.setdefault(whole, []).append(name)
+    return "; ".join(f"{' and '.join(names)}: {whole}" for whole, names in roles.items()) or nothing
+
+
+def decay_text(weight: WeightUse) -> str:
+    factors = ("L2", weight.l2), ("L1", weight.l1), ("decoupled decay", weight.weight_decay)
+    return " and ".join(f"{name} {factor:.3g}" for name, factor in factors if factor)
+
+
+def limit_text(weight: WeightUse) -> str:
+    if weight.max_norm:
+        return f"max-norm {weight.max_norm:.3g}" + (" on outgoing weights" if weight.max_norm_reversed else "")
+    return weight.constraint
+
+
+def group_text(weight: WeightUse) -> str:
+    if not weight.trained:
+        return "not trained"
+    return "" if weight.rate_share == 1 else f"{weight.rate_share:g} × the rate"
+
+
+def first_text(weight: WeightUse) -> str:
+    first = weight.first.astype(float)
+    if weight.loaded:
+        return "loaded"
+    if not np.ptp(first) and (first.size > 1 or first[0] in (0, 1)):
+        return f"{first[0]:.2g}"
+    return f"±{np.sqrt(np.mean(first**2)):.2g}"
+
+
+def clip_text(recipe: Recipe) -> str:
+    kinds = {"norm": "all gradients to a length of", "each_norm": "each gradient to a length of", "value": "each value to"}
+    return "none" if recipe.clip is None else f"{kinds[recipe.clip[0]]} {recipe.clip[1]:g}"
+
+
+def length_text(recipe: Recipe) -> str:
+    epochs, updates = recipe.batches.epochs, f"{recipe.batches.updates:,} updates"
+    return updates if epochs is None else f"{round(epochs, 1):g} epochs, {updates}"
+
+
+def order_text(recipe: Recipe) -> str:
+    return {True: "shuffled", False: "not shuffled", None: ""}[recipe.batches.shuffled]
+
+
+def spread_text(spread: Spread) -> str:
+    """Of all columns together, so that it tells nothing of any row."""
+    mean, deviation = spread.means.mean(), np.sqrt(np.mean(spread.deviations**2))
+    return f"mean {mean if abs(mean) > deviation / 20 else 0:.2g}, standard deviation {deviation:.2g}"
+
+
+def lines(recipe: Recipe) -> list[Line]:
+    batches, inputs = recipe.batches, recipe.inputs
+    found = [
+        Line("layers", "layers", layers_text(recipe)),
+        Line("dropout", "rate", dropout_text(recipe.dropouts)),
+        Line("loss", "loss", loss_text(recipe)),
+        Line("loss", "reduction", scale_text(recipe)),
+        Line("optimizer", "optimizer", optimizer_text(recipe)),
+        Line("optimizer", "learning rate", f"{peak_rate(recipe):.4g}"),
+        Line("optimizer", "ε", epsilon_text(recipe) if recipe.rule.epsilon else ""),
+        Line("optimizer", "groups", by_role(recipe, group_text, "")),
+        Line("optimizer", "clipping", clip_text(recipe) if recipe.clip else ""),
+        Line("schedule", "schedule", schedule_text(recipe)),
+        Line("regularization", "decay", by_role(recipe, decay_text)),
+        Line("regularization", "limits", by_role(recipe, limit_text, "")),
+        Line("init", "first weights", by_role(recipe, first_text)),
+        Line("batches", "batch size", f"{batches.size:,}"),
+        Line("batches", "order", order_text(recipe)),
+        Line("batches", "short last batch", LAST_BATCH.get(batches.last or "", "")),
+        Line("batches", "length", length_text(recipe)),
+        Line("data", "training rows", f"{batches.rows:,}" if batches.rows else ""),
+        Line("data", "inputs", spread_text(inputs) if inputs and inputs.rows > 1 else ""),
+    ]
+    return [line for line in found if line.value]
+
+
+def recipe_table(script: str, recipes: list[Recipe]) -> dict[str, list]:
+    """Models that differ in their first weights and rows alone, as those of several folds do, stand once."""
+    distinct: dict[tuple, list[Line]] = {}
+    for own in map(lines, recipes):
+        distinct.setdefault(tuple(line for line in own if line.topic not in ("init", "data", "batches")), own)
+    shown = list(distinct.values())[:MOST_MODELS]
+    rows = [[script, number, *line] for number, own in enumerate(shown, 1) for line in own]
+    return {"columns": ["script", "model", *Line._fields], "rows": rows}
