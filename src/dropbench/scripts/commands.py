@@ -19,7 +19,6 @@ from dropbench.scripts.launch import ScriptOptions, watch_script
 from dropbench.scripts.recipe import Watched
 from dropbench.scripts.wording import recipe_table
 
-COMPARISON = "comparison"
 
 
 def verify_script(*scripts: Any, **given: Any) -> Results:
@@ -82,10 +81,11 @@ def _without_folders(argument: Any) -> str:
 
 
 def _manifest(command: str, labels: list[str]) -> store.Manifest:
-    names = [*labels, COMPARISON] if len(labels) > 1 else labels
+    """A job for each script, and with two a third that holds the second against the first."""
+    subjects = [(label, label) for label in labels] + [(" ".join(labels), label) for label in labels[1:]]
     jobs = [
-        store.JobEntry(key=hashlib.sha256(name.encode()).hexdigest()[:24], kind="verify", experiment=name, reusable=False)
-        for name in names
+        store.JobEntry(key=hashlib.sha256(os.fsencode(name)).hexdigest()[:24], kind="verify", experiment=label, reusable=False)
+        for name, label in subjects
     ]
     kind: store.Kind = "scripts" if len(labels) > 1 else "script"
     return store.Manifest(kind=kind, command=command, frameworks={}, scripts=labels, jobs=jobs)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dropbench.network import Array
-from dropbench.scripts import data, epochs, rows
+from dropbench.scripts import data, epochs, rows, shadowing
 from dropbench.scripts.data import Overlap
 from dropbench.scripts.epochs import Batches
 from dropbench.scripts.events import Weight
@@ -117,8 +117,7 @@ def _check_learner(watcher: Watcher, learner: Learner, trained: list[Learner], i
     elif not findings.faults:
         if not learner.losses and not learner.feeds:
             findings.gap("loss", "the loss is not one that dropbench knows", learner.places.get("loss", place))
-        if not learner.layers_shadowed:
-            findings.gap("layer_outputs", "no step could be shadowed layer by layer", place)
+    shadowing.conclude(learner, findings)
     if learner.changed_elsewhere:
         findings.note(f"{place}: the script changes the model's weights outside the optimizer.")
     learner.scoring_sites = sites
@@ -172,15 +171,10 @@ def _recipe(learner: Learner, batches: Batches, scorings: list[Overlap], finding
         clip=learner.clip,
         rates=tuple(learner.rates),
         batches=batches,
-        inputs=_spread(np.concatenate(learner.some_rows)) if learner.some_rows else None,
+        inputs=Spread.of(np.concatenate(learner.some_rows)) if learner.some_rows else None,
         changed_elsewhere=learner.changed_elsewhere,
         lines={topic: str(place) for topic, place in places.items()},
     )
-
-
-def _spread(x: Array) -> Spread | None:
-    x = x[np.isfinite(x).all(1)]
-    return Spread(rows=len(x), means=x.mean(0, dtype=float), deviations=x.std(0, dtype=float)) if len(x) else None
 
 
 def _use_of(weight: Weight, name: str) -> WeightUse:

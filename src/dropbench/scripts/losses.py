@@ -1,7 +1,7 @@
 """Which loss a script trains on, told from the gradient that reaches the model's output."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from dropbench.network import Array
 from dropbench.network.losses import log_softmax, one_hot
 from dropbench.scripts.events import Head, LossCall
 
+Goal = Literal["classes", "labels", "values"]  # one class for each row, several yes-or-no labels, or numbers
+GOALS: dict[str, Goal] = {"multiclass": "classes", "binary": "labels", "regression": "values"}
 TOLERANCE = 2e-4  # of the largest gradient
 NOISE = 2e-6  # float32's error in a difference of two probabilities
 SATURATED = 9  # past this score, a probability in float32 has lost too many digits
@@ -258,3 +260,15 @@ def squash_mistake(name: str, output: Array) -> str | None:
     if np.allclose(shares.sum(1), 1, atol=1e-3):
         return "softmax_over_one_unit" if shares.shape[1] == 1 else None
     return "softmax_over_rows" if len(shares) > 1 and np.allclose(shares.sum(0), 1, atol=1e-3) else None
+
+
+def row_scores(goal: Goal, loss: Loss, scores: Array, y: Array) -> Array:
+    """Their mean is the accuracy, or R² with nothing worse than -1."""
+    values = SQUASHES[loss.squash](scores) if loss.squash and loss.task == "regression" else scores
+    if goal == "values":
+        errors = np.nan_to_num(np.square(values - y).mean(-1) / y.var(0, dtype=float).mean(), nan=1e30, posinf=1e30)
+        return 1 - errors * np.minimum(1, 2 / np.maximum(errors.mean(-1, keepdims=True), 1e-30))
+    if goal == "classes" and scores.shape[-1] > 1:
+        return (values.argmax(-1) == y).astype(float)
+    threshold = 0.0 if loss.kind == "binary" else 0.5
+    return ((values > threshold) == (y.reshape(len(y), -1) > 0.5)).mean(-1)

@@ -31,7 +31,7 @@ FOLLOW_THE_MODE = {
 NO_LEARNING = ("no_gradient", "diverged")
 
 MISTAKES = {
-    "dropout_at_inference": Mistake(
+    "dropout_on_at_inference": Mistake(
         "inference_dropout",
         "dropout is still on at inference: the model is scored in training mode",
         SCORE_WITHOUT_TRAINING,
@@ -195,7 +195,7 @@ MISTAKES = {
         "cleared_gradients",
         "the optimizer steps with no gradients, as no backward pass comes before it",
         "call backward() on the loss before each update",
-        ("dropout_at_inference", "batch_norm_at_inference", "rows_leak", "scaled_differently"),
+        ("dropout_on_at_inference", "batch_norm_at_inference", "rows_leak", "scaled_differently"),
     ),
     "no_update": Mistake(
         "updates", "the script never trains: its optimizer never steps", "call its step() after each backward pass"
@@ -298,14 +298,14 @@ class Findings:
         mistake = MISTAKES[name]
         fix = mistake.fix if isinstance(mistake.fix, str) else mistake.fix[framework]
         texts = {"cause": mistake.cause.format(**figures), "fix": fix.format(**figures), "where": str(place)}
-        subject = f"{name}, line {place.line}"
+        subject = f"mistake {len(self.faults) + 1}"
         self.faults.setdefault(
-            (name, place), Check(check=mistake.check, status="fail", subject=subject, step=step, **texts)
+            (name, place), Check(check=mistake.check, status="fail", subject=subject, step=step, cause_id=name, **texts)
         )
 
     def gap(self, check: str, cause: str, place: Place | None = None, fix: str = "") -> None:
-        subject = f"not proven {len(self.gaps) + 1}"
-        self.add(Check(check=check, status="skipped", cause=cause, fix=fix, where=str(place or ""), subject=subject))
+        subject = f"gap {len(self.gaps) + 1}"
+        self.add(Check(check=check, status="skipped", cause=cause, cause_id="not_run", fix=fix, where=str(place or ""), subject=subject))
 
     def failure(self, cause: str, place: Place) -> None:
         self.add(Check(check="job", status="fail", cause=cause, where=str(place)))

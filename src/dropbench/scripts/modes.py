@@ -145,7 +145,7 @@ class Modes:
             elif self.monte_carlo:
                 self.findings.note(f"{site.place}: dropout is on at inference, as declared (Monte Carlo dropout).")
             elif site.training:
-                self.findings.fault("dropout_at_inference", framework, site.place)
+                self.findings.fault("dropout_on_at_inference", framework, site.place)
             else:
                 self.findings.fault("dropout_always_on", framework, call.place, scored=site.place)
         if any(norm.on for norm in site.norms) and not (self.monte_carlo and site.dropouts):

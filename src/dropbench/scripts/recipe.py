@@ -1,7 +1,8 @@
 """What a script does, in terms that hold for every framework."""
 
-from typing import Literal
+from typing import Literal, Self
 
+import numpy as np
 from pydantic import Field
 
 from dropbench.frozen import Frozen
@@ -45,6 +46,11 @@ class Spread(Frozen):
     means: Array
     deviations: Array
 
+    @classmethod
+    def of(cls, x: Array) -> Self:
+        table = np.nan_to_num(x.reshape(len(x), -1).astype(float))
+        return cls(rows=len(x), means=table.mean(0), deviations=table.std(0))
+
 
 class Recipe(Frozen):
     framework: str
@@ -63,6 +69,12 @@ class Recipe(Frozen):
     inputs: Spread | None
     changed_elsewhere: bool = False
     lines: dict[str, str] = Field(default_factory=dict)  # by topic
+
+    def weights_in_order(self) -> list[WeightUse | None]:
+        """For each weight of the network. A running statistic has none."""
+        assert self.network is not None
+        uses = {weight.name: weight for weight in self.weights}
+        return [uses.get(name) for name in self.network.shapes]
 
 
 class Rows(Frozen):

@@ -8,7 +8,7 @@ import numpy as np
 
 from dropbench.network import Array
 from dropbench.scripts import places
-from dropbench.scripts.losses import Fit, Loss, classes_of
+from dropbench.scripts.losses import GOALS, Fit, Loss, classes_of, row_scores
 from dropbench.scripts.records import Learner, Pass, Scoring, Site
 
 SOME_ROWS, SOME_CELLS = 512, 2_000_000  # kept to measure the data's scale
@@ -158,8 +158,9 @@ def labelled_scoring(learner: Learner, site: Site, scoring: Scoring, loss: Loss,
     candidates = learner.label_pool
     if all(each is not None for each in labels):
         candidates = [np.concatenate(labels)]
-    if site.squash == "sigmoid" and loss.task == "binary":
-        output = output - 0.5
+    if site.squash == "sigmoid" or (site.squash == "softmax" and loss.task == "regression"):
+        kept = np.clip(output.astype(float), 1e-12, 1 - 1e-12)
+        output = np.log(kept / (1 - kept)) if site.squash == "sigmoid" else np.log(kept)
     found = (as_labels(each, len(x), loss.task) for each in candidates)
     fitting = [each for each in found if each is not None and each.shape[1:] == y.shape[1:]]
     if loss.task != "regression":
@@ -167,14 +168,6 @@ def labelled_scoring(learner: Learner, site: Site, scoring: Scoring, loss: Loss,
     if not fitting or (loss.task != "multiclass" and output.shape[1:] != y.shape[1:]):
         return None
     # Of several arrays of this length, the wrong ones score as chance does.
-    return x, max(fitting, key=lambda each: np.nan_to_num(row_scores(loss.task, output, each).mean(), nan=-np.inf)), output
+    return x, max(fitting, key=lambda each: np.nan_to_num(row_scores(GOALS[loss.task], loss, output, each).mean(), nan=-np.inf)), output
 
 
-def row_scores(task: str, scores: Array, y: Array) -> Array:
-    """Their mean is the accuracy, or R² with nothing worse than -1."""
-    if task == "multiclass":
-        return (scores.argmax(-1) == y).astype(float)
-    if task == "binary":
-        return ((scores > 0) == (y > 0.5)).mean(-1)
-    errors = np.nan_to_num(np.square(scores - y.astype(float)).mean(-1) / y.var(0, dtype=float).mean(), nan=1e30, posinf=1e30)
-    return 1 - errors * np.minimum(1, 2 / np.maximum(errors.mean(-1, keepdims=True), 1e-30))

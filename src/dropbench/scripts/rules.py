@@ -33,13 +33,18 @@ class Rule(Frozen):
         self, weight: Values, gradient: Values, state: State, rate: float, earlier: int, number: Callable = float
     ) -> tuple[Values, State]:
         """The weight and the state after an update that follows `earlier` others."""
-        step = Step(self, earlier, number(rate), number)
         if self.l2:
             gradient = gradient + number(self.l2) * weight
-        change, state = FORMULAS[self.kind](step, gradient, state)
+        change, state = self.change(gradient, state, rate, earlier, number)
         if self.weight_decay:
-            weight = weight * (1 - step.rate * number(self.weight_decay))
+            weight = weight * (1 - number(rate) * number(self.weight_decay))
         return weight - change, state
+
+    def change(
+        self, gradient: Values, state: State, rate: float, earlier: int, number: Callable = float
+    ) -> tuple[Values, State]:
+        """What to subtract, but for any decay."""
+        return FORMULAS[self.kind](Step(self, earlier, number(rate), number), gradient, state)
 
 
 class Step(NamedTuple):

@@ -1,3 +1,167 @@
-"""Each layer of a shadowed pass, held against the reference."""
-def is_due(made, affordable): return False
-def shadow(made, backward, findings, step): pass
+"""Hands a recorded pass to the judge, which recomputes it layer by layer."""
+
+import math
+from dataclasses import dataclass, replace
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from dropbench.judge.findings import NOT_FINITE, UNKNOWN, Comparison
+from dropbench.judge.judge import Judge
+from dropbench.judge.shadow import Step, compare_passes
+from dropbench.network import Array, Batch, Model, Trace, Weights, output_of
+from dropbench.network.rounding import EPSILON, Rounded, Values
+from dropbench.scripts.events import Weight
+from dropbench.scripts.losses import is_same
+from dropbench.scripts.mistakes import Findings
+from dropbench.scripts.records import Backward, Learner, Pass
+
+CHECKS = ("layer_outputs", "gradients", "running_statistics")
+CONVENTIONS = {"torch": ("unbiased_running_variance",)}
+MOST_STEPS, MOST_PASSES = 12, 4  # of one model, and of one model in one backward pass
+MOST_WEIGHTS = 30_000_000
+
+
+@dataclass
+class Network:
+    """A model as its first recorded pass showed it, up to its raw scores."""
+
+    model: Model
+    names: dict[Weight, str]
+    first_weights: Weights
+    judges: dict[str, Judge]  # a model may take another path in another pass
+
+
+def is_due(made: Pass, affordable: bool) -> bool:
+    """Always at first. A second step shows a penalty on weights that start at zero."""
+    learner = made.learner
+    if learner.opaque or made.site.unreached > MOST_PASSES or sum(math.prod(w.shape) for w in learner.weights) > MOST_WEIGHTS:
+        return False
+    if learner.network is None:
+        return learner.shadowed < 4
+    is_wanting = learner.layers_shadowed < 2 or any(judge.wanting for judge in learner.network.judges.values())
+    return learner.layers_shadowed < MOST_STEPS and (affordable or (is_wanting and learner.layers_seconds < 3))
+
+
+def shadow(learner: Learner, backward: Backward, factor: float, findings: Findings, number: int) -> None:
+    """`factor` leads from this backward pass's gradients to those that the optimizer's rule gets."""
+    passes = [made for made in backward.passes if made.learner is learner]
+    recorded = [made for made in passes if made.recording]
+    if not recorded:
+        return
+    started = perf_counter()
+    steps = [_step(made, backward, number) for made in recorded]
+    (model, step), made = steps[-1], recorded[-1]
+    names = {weight: name for name, own in made.recording.parameters.items() for weight, live in made.weights.items() if live is own.live}
+    if learner.network is None:
+        first_weights = step.before if learner.gathering else {}
+        learner.network = Network(_up_to_scores(made.recording.network.model, model), names, first_weights, {})
+    for obstacle in made.recording.network.obstacles:
+        findings.gap("layer_outputs", f"dropbench has no formula for a part of the model: {obstacle}", made.site.place)
+    judge = learner.network.judges.get(key := model.model_dump_json()) or _judge(model, learner)
+    learner.network.judges[key] = judge
+    is_complete = len(recorded) == len(passes) and all(each == model for each, _ in steps)
+    if not is_complete or not backward.whole or any(each.backwards > 1 for each in recorded):
+        step = step._replace(trace=step.trace._replace(gradients={}))
+    else:
+        step = _with_other_gradients(judge, step, [other for _, other in steps[:-1]], names, factor)
+    if not judge.failed:
+        judge.add(step, masks=False)
+    if not judge.failed:
+        judge.begin_again()  # it need not keep the step
+    for each in recorded:
+        each.recording = None
+    learner.layers_shadowed += 1
+    learner.layers_seconds += perf_counter() - started
+
+
+def _judge(model: Model, learner: Learner) -> Judge:
+    judge = Judge(model, CONVENTIONS.get(learner.framework.name, ()), "the model", optimizer=False)
+    judge.reference = replace(judge.reference, accumulate=lambda own, other: own if other is None else own + other)
+    return judge
+
+
+def _step(made: Pass, backward: Backward, number: int) -> tuple[Model, Step]:
+    """The model as this pass ran it, with its raw scores as its outputs."""
+    recording, model = made.recording, made.recording.network.model
+    before, values = recording.network.weights, model.values(recording.x, recording.outputs)
+    after = before | recording.statistics
+    for name in recording.statistics.keys() & recording.parameters.keys() if made.learner.framework.name == "mxnet" else ():
+        after[name] = made.learner.framework.array(recording.parameters[name].live)  # it moves in the backward pass
+    idle = {}
+    for index, layer in enumerate(model.layers):
+        given, output = values[model.sources[index][0]], values[index]
+        if index in model.noise and output is not None and given is not None and is_same(given, output):
+            idle[index] = layer.replace(**dict.fromkeys({"rate", "stddev"} & type(layer).model_fields.keys(), 0.0))
+        elif layer.kind == "batch_norm" and is_same(before[name := f"{model.owner(index)}.mean"], after[name]):
+            idle[index] = layer.replace(held=True)
+    gradients, heads = {}, []
+    for head in made.heads:
+        same = (place for place in reversed(range(len(model.layers))) if values[place] is not None and is_same(values[place], head.scores))
+        if (place := next(same, None)) is not None and head.delta is not None:
+            heads.append(model.layers[place].name)
+            gradients[output_of(place)] = head.delta.reshape(values[place].shape)
+    whole = {id(live): backward.whole.get(weight) for weight, live in made.weights.items()}
+    for name, own in recording.parameters.items():
+        if (gradient := whole.get(id(own.live))) is not None:
+            gradients[name] = own.to_spec(gradient)
+    ran = model.swapped(idle).replace(outputs=tuple(heads) or model.outputs)
+    nothing = np.empty(0)
+    return ran, Step(number - 1, Batch(recording.x, nothing, nothing), before, Trace(recording.outputs, None, gradients), after)
+
+
+def _up_to_scores(model: Model, ran: Model) -> Model:
+    return model.replace(layers=model.layers[: max(ran.heads) + 1], outputs=ran.outputs)
+
+
+def _expected(judge: Judge, step: Step) -> dict[str, Comparison]:
+    found = (each for each in compare_passes(judge.reference, step) if isinstance(each, Comparison))
+    return {each.name: each for each in found if each.check == "gradients" and each.name in step.before}
+
+
+def _with_other_gradients(judge: Judge, step: Step, others: list[Step], names: dict[Weight, str], factor: float) -> Step:
+    """Add to what is expected the gradients of the model's other passes, and those of a penalty in the loss."""
+    extra: dict[str, Any] = {}
+    for other in others:
+        extra = {name: found.expected for name, found in _expected(judge, other._replace(earlier=extra)).items()}
+    found = _expected(judge, step._replace(earlier=extra))
+    is_penalized = any(each.ratio > 1 and each.got.size > 3 for each in found.values())
+    for weight, name in names.items():
+        if is_penalized and name in found and found[name].ratio > 1 and (fitted := _penalty(found[name], step.before[name])):
+            weight.l2, weight.l1 = (float(f"{each * factor:.3g}") for each in fitted[:2])
+            extra[name] = fitted[2] + extra.get(name, 0.0)
+    return step._replace(earlier=extra)
+
+
+def _penalty(found: Comparison, weight: Array) -> tuple[float, float, Values] | None:
+    """The factors of L2 and L1 that explain what is left of a gradient, and their gradient."""
+    left = (found.got - found.expected.value).ravel()
+    allowed = np.broadcast_to(found.expected.error, weight.shape).ravel()
+    limits = allowed + EPSILON * np.abs(found.got).ravel() + 1e-30
+    terms = np.stack([weight.ravel(), np.sign(weight).ravel()], 1).astype(float)
+    for used in ([0], [1], [0, 1]) if np.isfinite(left).all() else ():
+        factors = np.zeros(2)
+        factors[used] = np.linalg.lstsq(terms[:, used] / limits[:, None], left / limits, rcond=None)[0]
+        doubt = 16 * EPSILON * np.abs(terms) @ np.abs(factors)
+        if factors.min() >= 0 and (np.abs(left - terms @ factors) <= allowed + doubt).all():
+            return factors[0], factors[1], Rounded((terms @ factors).reshape(weight.shape), doubt.reshape(weight.shape))
+    return None
+
+
+def conclude(learner: Learner, findings: Findings) -> None:
+    """A framework's own layer is rarely at fault, so a departure with no name is only a gap in the proof."""
+    place = learner.sites[0].place
+    judges = list(learner.network.judges.values()) if learner.network else []
+    checks = [check for judge in judges for check in judge.checks() if check.check in CHECKS]
+    for check in checks:
+        if check.status == "fail" and check.cause_id in (UNKNOWN.id, NOT_FINITE.id):
+            other = "the loss may have a term that dropbench does not know" if check.check == "gradients" else check.cause
+            findings.gap(check.check, f"{check.where} is not what the reference gives: {other}", place)
+        elif check.status == "convention":
+            findings.add(check.replace(status="pass", cause="", fix="", cause_id=""))
+        elif check.cause_id != "unknown_layer":
+            findings.add(check)
+    if not findings.faults and not any(check == "layer_outputs" for check, _ in findings.gaps):
+        for name in {"layer_outputs", "gradients"} - {check.check for check in checks}:
+            findings.gap(name, "no step could be shadowed layer by layer", place)

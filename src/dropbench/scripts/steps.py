@@ -142,7 +142,8 @@ class Steps:
                     self.modes.learned_from(made, updated, step)
                     made.site.first_update = made.site.first_update or backward.stack
                     self._check_loss(made, evidence, step)
-                    shadowing.shadow(made, backward, self.findings, step)
+            for learner in dict.fromkeys(made.learner for made in backward.passes if made in passes):
+                shadowing.shadow(learner, backward, (account.factor or 1) / changes[0].divisor, self.findings, step)
         if passes and len(passes) == len(account.kept) and (fit := passes[-1].fit) and account.factor:
             share, total = fit.factor * account.factor / changes[0].divisor, sum(made.rows for made in passes)
             passes[-1].learner.factors.append((total, share))

@@ -25,6 +25,7 @@ LOSSES = {
 OPTIMIZERS = {"sgd": "SGD", "rmsprop": "RMSprop"}
 ROLES = {"weight": "matrices", "bias": "biases", "scale": "norm scales", "shift": "norm shifts", "other": "other weights"}
 LAST_BATCH = {"kept": "kept", "dropped": "dropped", "padded": "padded", "weighted_as_full": "weighted as a full one"}
+MODES = {True: "on", False: "off", "on": "on", "off": "off", "first": "off after the first evaluation"}
 WHEN = {"on": "", "off": ", off in training", "first": ", off after the first evaluation"}
 
 
@@ -39,12 +40,12 @@ def layer_text(layer: Any) -> str:
     return layer.kind.replace("_", " ") + (f" {size}" if size else "")
 
 
-def layers_text(recipe: Recipe) -> str:
+def layers_text(recipe: Recipe, with_dropout: bool = False) -> str:
     if recipe.network is None:
         words = ["×".join(map(str, weight.shape)) for weight in recipe.weights if weight.role == "weight"]
         return "not read; matrices of " + _shortened(words, ", ")
     network: Model = recipe.network
-    words = [layer_text(layer) for index, layer in enumerate(network.layers) if index not in network.noise]
+    words = [layer_text(layer) for index, layer in enumerate(network.layers) if with_dropout or index not in network.noise]
     inputs = " and ".join("×".join(map(str, each.shape)) for each in network.named_inputs.values())
     return _shortened([inputs, *words], " → ")
 
@@ -115,6 +116,15 @@ def epsilon_text(recipe: Recipe) -> str:
     sides = {"adam": ("before the bias correction", "after the bias correction")}
     sides |= dict.fromkeys(("rmsprop", "adagrad"), ("inside the root", "outside the root"))
     return f"{rule.epsilon:g} {sides.get(rule.kind, ('', ''))[rule.epsilon_outside]}".strip()
+
+
+def momentum_form_text(recipe: Recipe) -> str:
+    return f"the rate {'outside' if recipe.rule.rate_outside else 'inside'} the velocity"
+
+
+def norm_mode_text(recipe: Recipe) -> str:
+    used = {True: "the batch's statistics", False: "the running statistics"}
+    return f"{used[recipe.norms_in_training]} in training and {used[recipe.norms_at_inference]} at inference"
 
 
 def peak_rate(recipe: Recipe) -> float:
