@@ -18,8 +18,10 @@ from dropbench.scripts import places
 from dropbench.scripts.events import DropoutCall, Framework, LossCall, NormCall, Weight
 from dropbench.scripts.records import Pass
 from dropbench.scripts.seeds import Seeds
+from dropbench.scripts.shadowing import recorded
 from dropbench.scripts.watcher import Watcher
 
+from . import recorder
 from .taps_compiled import CompiledTaps, tensors_in
 from .taps_optimizers import OptimizerTaps, stored
 
@@ -124,7 +126,7 @@ class Taps:
         made = watcher.begin(site, x)
         self._listen(bool(made and made.close))
         with watcher.within():
-            result = self._closely(made, call, layer, [args, kwargs]) if made and made.close else original(layer, *args, **kwargs)
+            result = self._closely(made, call, layer, args[0] if args else next(iter(kwargs.values()))) if made and made.close else original(layer, *args, **kwargs)
         if made:
             outputs = tensors_in(result)
             heads = watcher.end(made, outputs)
@@ -137,7 +139,11 @@ class Taps:
             if isinstance(layer, layers.Dropout) and layer.rate:
                 self.watcher.modes.dropout_found(layer, layer.name, made.site)
         self.layers = []
-        return call()
+        result = recorded(made, call, lambda once: recorder.record(model, once, inputs), self.watcher.findings)
+        if made.recording:
+            own = {name: each._replace(live=stored(each.live)) for name, each in made.recording.parameters.items()}
+            made.recording = made.recording._replace(parameters=own)
+        return result
 
     def _inner(self, original: Callable, layer: keras.Layer, args: tuple, kwargs: dict) -> Any:
         watcher, made = self.watcher, self.watcher.current

@@ -19,8 +19,10 @@ from dropbench.scripts.events import Batch, DropoutCall, Known, LossCall, NormCa
 from dropbench.scripts.losses import through
 from dropbench.scripts.records import Pass
 from dropbench.scripts.seeds import Seeds
+from dropbench.scripts.shadowing import recorded
 from dropbench.scripts.watcher import Watcher
 
+from .recorder import record
 from .taps_module import ModuleTaps
 from .taps_optimizers import MXNET, OptimizerTaps, array, arrays_in, role_of, squash_of
 
@@ -77,7 +79,7 @@ class Taps:
         site = watcher.site(MXNET, block, autograd.is_training(), autograd.is_recording())
         made = watcher.begin(site, inputs[0])
         with watcher.within():
-            result = self._closely(made, partial(self._inner, original, block, args), block, inputs) if made and made.close else original(block, *args)
+            result = self._closely(made, partial(self._inner, original, block, args), block, args) if made and made.close else original(block, *args)
         if not made:
             return result
         heads = watcher.end(made, arrays_in(result))
@@ -89,12 +91,13 @@ class Taps:
         with watcher.within():
             return _mapped(lambda each: each + probes[id(each)] if id(each) in probes else each, result)
 
-    def _closely(self, made: Pass, call: Callable, model: gluon.Block, inputs: list) -> Any:
+    def _closely(self, made: Pass, call: Callable, model: gluon.Block, args: tuple) -> Any:
         for block in _blocks(model):
             if isinstance(block, gluon.nn.Dropout) and block._rate and not self.watcher.from_the_start:
                 self.watcher.modes.dropout_found(block, block.name, made.site)
         self.blocks = []
-        return call()
+        with _as_operators(model, args):
+            return recorded(made, call, lambda once: record(model, once, arrays_in(args)), self.watcher.findings)
 
     def _inner(self, original: Callable, block: gluon.Block, args: tuple) -> Any:
         made = self.watcher.current

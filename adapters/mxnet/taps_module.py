@@ -18,8 +18,11 @@ from mxnet.symbol import register
 from dropbench.execution.patches import Patches
 from dropbench.scripts.events import Batch, DropoutCall, Head, Known, LossCall, NormCall, Weight
 from dropbench.scripts.records import Pass
+from dropbench.porting.portable import Recording
+from dropbench.scripts.shadowing import recorded
 from dropbench.scripts.watcher import Watcher
 
+from .recorder import record_symbol
 from .taps_optimizers import MXNET, array, arrays_in, role_of, squash_of
 
 HEADS = {
@@ -57,10 +60,12 @@ class Twin:
     def __init__(self, group: Group) -> None:
         self.real = group.execs[0]
         operators = {node["name"]: node["op"] for node in json.loads(group.symbol.tojson())["nodes"]}
-        self.nodes = [(each, operators[each.name]) for each in group.symbol.get_internals() if operators[each.name] != "null"]
-        shown = [sym.BlockGrad(part) for node, _ in self.nodes for part in (node, _first_input(node))]
+        self.internals = list(group.symbol.get_internals())
+        self.nodes = [(each, operators[each.name]) for each in self.internals if operators[each.name] != "null"]
+        shown = map(sym.BlockGrad, [part for node, _ in self.nodes for part in (node, _first_input(node))])
+        gradients = {name: each for name, each in self.real.grad_dict.items() if each is not None}
         self.executor = sym.Group([group.symbol, *shown]).bind(
-            group.contexts[0], self.real.arg_dict, {name: each for name, each in self.real.grad_dict.items() if each is not None}, group.grad_req, self.real.aux_dict
+            group.contexts[0], self.real.arg_dict, gradients, group.grad_req, self.real.aux_dict
         )
 
     def forward(self, is_train: bool) -> None:
@@ -70,7 +75,17 @@ class Twin:
     def values(self) -> list[tuple[sym.Symbol, str, nd.NDArray, nd.NDArray]]:
         """Each node with its operator, its output and its first input."""
         shown = self.executor.outputs[len(self.real.outputs) :]
-        return [(*node, *pair) for node, *pair in zip(self.nodes, shown[::2], shown[1::2], strict=True)]
+        return [(*node, output, given) for node, output, given in zip(self.nodes, shown[::2], shown[1::2], strict=True)]
+
+    def recording(self, group: Group, parameters: dict[str, Argument], training: bool) -> Recording:
+        arrays = self.real.arg_dict | self.real.aux_dict
+        outputs = iter(output for _, _, output, _ in self.values())
+        operators = {id(node) for node, _ in self.nodes}
+        internals = [next(outputs) if id(each) in operators else arrays[each.name] for each in self.internals]
+        inputs = {name: arrays[name] for name in group.data_names}
+        found = record_symbol(group.symbol, inputs, arrays, internals, training, group.fixed_param_names)
+        live = {name: Argument(each, None, "null") for name, each in self.real.aux_dict.items()} | parameters
+        return found._replace(parameters={name: each._replace(live=live[each.live]) for name, each in found.parameters.items()})
 
 
 def _first_input(node: sym.Symbol) -> sym.Symbol:
@@ -139,6 +154,9 @@ class ModuleTaps:
             if made and made.close:
                 with watcher.guarded():
                     self._read(made, group, twin)
+            if made and twin:
+                watcher.current = None
+                recorded(made, lambda: None, lambda _: twin.recording(group, self.parameters(group), training), watcher.findings)
         if made:
             heads = watcher.end(made, group.get_outputs())
             if twin and training:

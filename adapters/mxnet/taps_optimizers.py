@@ -24,11 +24,12 @@ STATES = {
 }
 SETTINGS = {name: name for name in ("momentum", "beta1", "beta2", "rho", "epsilon", "centered")}
 SETTINGS |= {"gamma1": "rho", "float_stable_eps": "epsilon"}
+AS_NUMPY = nd.NDArray.asnumpy  # the recorder takes a call of the method for the model leaving MXNet
 SQUASHES = {"softmax": "softmax", "softmaxactivation": "softmax", "log_softmax": "log_softmax", "sigmoid": "sigmoid"}
 
 
 def array(live: Any) -> Array:
-    return (live if isinstance(live, nd.NDArray) else live.list_data()[0]).asnumpy()
+    return AS_NUMPY(live if isinstance(live, nd.NDArray) else live.list_data()[0])
 
 
 MXNET = Framework("mxnet", array)

@@ -20,8 +20,10 @@ from dropbench.scripts import places
 from dropbench.scripts.events import Batch, DropoutCall, Framework, Head, Known, LossCall, NormCall, Source, Weight
 from dropbench.scripts.records import Pass
 from dropbench.scripts.seeds import Seeds
+from dropbench.scripts.shadowing import recorded
 from dropbench.scripts.watcher import Watcher
 
+from .recorder import record
 from .taps_optimizers import OptimizerTaps
 
 SQUASHES = {"softmax": "softmax", "sigmoid": "sigmoid", "sigmoid_": "sigmoid", "log_softmax": "log_softmax"}
@@ -194,12 +196,16 @@ class Taps:
             if isinstance(module, torch.jit.ScriptModule):
                 made.learner.opaque = True
                 made.weights |= {self._weight(each, module): each for each in module.parameters()}
-        self.operations.switch(True)
-        try:
-            with watcher.within():
-                result = call()
-        finally:
-            self.operations.switch(False)
+
+        def followed() -> Any:
+            self.operations.switch(True)  # above the recorder's mode, whose own calls then stay unseen
+            try:
+                return call()
+            finally:
+                self.operations.switch(False)
+
+        with watcher.within():
+            result = recorded(made, followed, lambda once: record(model, once, list(tensors_in(inputs))), watcher.findings)
         outputs = list(tensors_in(result))
         self._await_backward(made, outputs)
         for head, _, scores in watcher.end(made, outputs):

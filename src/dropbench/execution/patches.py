@@ -1,6 +1,7 @@
 """Changes to other libraries that can be taken back."""
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -36,6 +37,8 @@ class Patches:
         def patched(*args: Any, **kwargs: Any) -> Any:
             return wrapper(original, *args, **kwargs)
 
+        if inspect.isfunction(original):  # for those who read it without following the wrapper, as Keras does
+            vars(patched)["__signature__"] = inspect.signature(original)
         self.set(owner, name, patched)
 
     def before(self, owner: Any, name: str, listener: Callable[..., Any]) -> None:

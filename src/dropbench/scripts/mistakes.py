@@ -294,7 +294,7 @@ class Findings:
         elif check.check not in self.held or _nearness(check) > _nearness(self.held[check.check]):
             self.held[check.check] = check
 
-    def fault(self, name: str, framework: str, place: Place, step: int | None = None, **figures: Any) -> None:
+    def fault(self, name: str, /, framework: str, place: Place, step: int | None = None, **figures: Any) -> None:
         mistake = MISTAKES[name]
         fix = mistake.fix if isinstance(mistake.fix, str) else mistake.fix[framework]
         texts = {"cause": mistake.cause.format(**figures), "fix": fix.format(**figures), "where": str(place)}

@@ -1,12 +1,14 @@
 """Hands a recorded pass to the judge, which recomputes it layer by layer."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
+from dropbench.errors import UsageError
 from dropbench.judge.findings import NOT_FINITE, UNKNOWN, Comparison
 from dropbench.judge.judge import Judge
 from dropbench.judge.shadow import Step, compare_passes
@@ -44,15 +46,37 @@ def is_due(made: Pass, affordable: bool) -> bool:
     return learner.layers_shadowed < MOST_STEPS and (affordable or (is_wanting and learner.layers_seconds < 3))
 
 
+def recorded(made: Pass, call: Callable[[], Any], record: Callable[[Callable], Any], findings: Findings) -> Any:
+    """The result of the script's own call, whatever the recorder makes of it."""
+    if not made.wants_layers:
+        return call()
+    started, results = [], []
+
+    def once() -> Any:
+        started.append(True)
+        results.append(call())
+        return results[0]
+
+    try:
+        made.recording = record(once)._replace(result=None, tensors={})
+    except Exception as error:
+        if started and not results:
+            raise
+        why = str(error) if isinstance(error, UsageError) else type(error).__name__
+        if __import__("os").environ.get("DROPBENCH_RAISE") and not isinstance(error, UsageError): raise
+        findings.gap("layer_outputs", f"the model's layers could not be read ({why})", made.site.place)
+    return results[0] if results else call()
+
+
 def shadow(learner: Learner, backward: Backward, factor: float, findings: Findings, number: int) -> None:
     """`factor` leads from this backward pass's gradients to those that the optimizer's rule gets."""
     passes = [made for made in backward.passes if made.learner is learner]
-    recorded = [made for made in passes if made.recording]
-    if not recorded:
+    read = [made for made in passes if made.recording]
+    if not read:
         return
     started = perf_counter()
-    steps = [_step(made, backward, number) for made in recorded]
-    (model, step), made = steps[-1], recorded[-1]
+    steps = [_step(made, backward, number) for made in read]
+    (model, step), made = steps[-1], read[-1]
     names = {weight: name for name, own in made.recording.parameters.items() for weight, live in made.weights.items() if live is own.live}
     if learner.network is None:
         first_weights = step.before if learner.gathering else {}
@@ -61,8 +85,8 @@ def shadow(learner: Learner, backward: Backward, factor: float, findings: Findin
         findings.gap("layer_outputs", f"dropbench has no formula for a part of the model: {obstacle}", made.site.place)
     judge = learner.network.judges.get(key := model.model_dump_json()) or _judge(model, learner)
     learner.network.judges[key] = judge
-    is_complete = len(recorded) == len(passes) and all(each == model for each, _ in steps)
-    if not is_complete or not backward.whole or any(each.backwards > 1 for each in recorded):
+    is_complete = len(read) == len(passes) and all(each == model for each, _ in steps)
+    if not is_complete or not backward.whole or any(each.backwards > 1 for each in read):
         step = step._replace(trace=step.trace._replace(gradients={}))
     else:
         step = _with_other_gradients(judge, step, [other for _, other in steps[:-1]], names, factor)
@@ -70,7 +94,7 @@ def shadow(learner: Learner, backward: Backward, factor: float, findings: Findin
         judge.add(step, masks=False)
     if not judge.failed:
         judge.begin_again()  # it need not keep the step
-    for each in recorded:
+    for each in read:
         each.recording = None
     learner.layers_shadowed += 1
     learner.layers_seconds += perf_counter() - started
