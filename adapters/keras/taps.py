@@ -238,5 +238,5 @@ class Taps:
                         head.delta = array(delta).reshape(head.scores.shape)
         pairs = zip(weights, tf.nest.flatten(found), strict=True) if any(made.close for made in passes) else ()
         fresh = {weight: array(gradient) for weight, gradient in pairs if weight and gradient is not None}
-        watcher.backward_ended(fresh, unreduced=tf.is_tensor(target) and target.shape.num_elements() > 1)
+        watcher.backward_ended(fresh, {}, unreduced=tf.is_tensor(target) and target.shape.num_elements() > 1)
         return found

@@ -150,7 +150,7 @@ class CompiledTaps:
                 watcher.end(made, outputs if outputs and outputs[0].shape[0] == made.rows else [])
                 made.handles = [(None, each) for each in outputs]
         if plan.differentiates:
-            watcher.backward_ended({})
+            watcher.backward_ended({}, {})
         for report in plan.updates:
             report()
         return result

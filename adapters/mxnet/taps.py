@@ -179,8 +179,8 @@ class Taps:
                     probe._fresh_grad = False
                     head.delta = through(head.squash, head.output.astype(float), array(probe.grad))
                     watcher.reach(made)
-        fresh = {weight: array(live.list_grad()[0]) - held.get(weight, 0) for weight, live in weights.items()}
-        watcher.backward_ended(fresh, not any(map(np.any, held.values())), bool(fresh) and arrays_in(losses)[0].size > 1)
+        now = {weight: array(live.list_grad()[0]) for weight, live in weights.items()}
+        watcher.backward_ended(now, held, bool(now) and arrays_in(losses)[0].size > 1)
 
     def _loader(self, original: Callable, loader: gluon.data.DataLoader) -> Iterator:
         sampler, source = getattr(loader._batch_sampler, "_sampler", None), Source(None, None, None, places.here())

@@ -212,5 +212,5 @@ class ModuleTaps:
             original(group, out_grads)
         if made:
             watcher.reach(made)
-        fresh = {weight: array(live.gradient) - held.get(weight, 0) for weight, live in weights.items()}
-        watcher.backward_ended(fresh, not any(map(np.any, held.values())), unreduced=True)
+        now = {weight: array(live.gradient) for weight, live in weights.items()}
+        watcher.backward_ended(now, held, unreduced=True)

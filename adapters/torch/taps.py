@@ -286,6 +286,8 @@ class Taps:
         kind, wants = LOSSES[name]
         call = LossCall(places.here(), kind, wants, array(given["input"]), array(given["target"]))
         smoothing, knee = given.get("label_smoothing", 0.0), given.get("delta", given.get("beta", 1.0))
+        if smoothing and given.get("weight") is not None:
+            call = call._replace(class_weights=array(given["weight"]))
         self.watcher.loss_called(call._replace(smoothing=smoothing, knee=knee, broadcasts=wants == "values"))
 
     def _backward(self, original: Callable, /, *args: Any, **kwargs: Any) -> None:
@@ -300,8 +302,8 @@ class Taps:
             original(*args, **kwargs)
         finally:
             watcher.inside = False
-        fresh = {weight: array(live.grad) - held.get(weight, 0) for weight, live in weights.items() if live.grad is not None}
-        watcher.backward_ended(fresh, exact=not any(map(np.any, held.values())))
+        now = {weight: array(live.grad) for weight, live in weights.items() if live.grad is not None}
+        watcher.backward_ended(now, held)
 
     def _epoch_begins(self, original: Callable, iterator: Any, loader: Any, /, *args: Any, **kwargs: Any) -> None:
         original(iterator, loader, *args, **kwargs)

@@ -131,7 +131,7 @@ SOUND = {
     "full batch": Case(FULL_BATCH),
     "accumulation": Case(loop(*ACCUMULATES)),
     "convolution": Case(loop(*CONVOLUTION)),
-    "workers": Case(loop("shuffle=True", "shuffle=True, num_workers=1, drop_last=True", "range(4)", "range(2)")),
+    "workers": Case(loop("shuffle=True", "shuffle=True, num_workers=1, multiprocessing_context='fork', drop_last=True", "range(4)", "range(2)")),
     "batch norm and AdamW": Case(loop(*NORM, OPTIMIZER, "torch.optim.AdamW(model.parameters(), amsgrad=True)")),
     "steps by epoch": Case(loop(*scheduler("StepLR(optimizer, 1, 0.05)"), *PER_EPOCH)),
     "one cycle": Case(loop(*scheduler("OneCycleLR(optimizer, 0.1, total_steps=28)"), *PER_BATCH)),

@@ -101,6 +101,7 @@ class LossCall(NamedTuple):
     smoothing: float = 0.0
     knee: float = 1.0  # of Huber's loss
     row_weights: Array | None = None
+    class_weights: Array | None = None  # if they weigh the smoothed targets, as in PyTorch, and not the rows
     broadcasts: bool = False  # whether it lets shapes (n,) and (n, 1) meet
 
 

@@ -130,15 +130,19 @@ def identify(head: Head, calls: list[LossCall], operands: Iterator[Array]) -> Fi
         forms = FORMS
         if call.kind == "huber":
             forms = [Loss(kind="huber", knee=call.knee, squash=name) for name in ("", "sigmoid")]
-        if fit := _best(head, forms, call.target, call.smoothing, call.row_weights):
+        if call.wants == "values" and is_output(call.target, head):  # these losses do not mind the order
+            call = call._replace(target=call.prediction)
+        if fit := _best(head, forms, call.target, call):
             return fit
-    return next(filter(None, (_best(head, FORMS, operand, 0.0, None) for operand in operands)), None)
+    return next(filter(None, (_best(head, FORMS, operand, None) for operand in operands)), None)
 
 
-def _best(head: Head, forms: list[Loss], target: Array, smoothing: float, row_weights: Array | None) -> Fit | None:
-    weighings = [_unweighted, _by_class, lambda *_: row_weights]
-    for weighing in weighings if row_weights is not None else weighings[:2]:
-        fits = [fit for form in forms if (fit := _fit(head, form, target, smoothing, weighing))]
+def _best(head: Head, forms: list[Loss], target: Array, call: LossCall | None) -> Fit | None:
+    weighings = [_unweighted, _by_class]
+    if call and call.row_weights is not None:
+        weighings.append(lambda *_: call.row_weights)
+    for weighing in weighings:
+        fits = [fit for form in forms if (fit := _fit(head, form, target, call, weighing))]
         if fits:
             least = min(fit.error for fit in fits)
             close = [fit for fit in fits if fit.error <= 3 * least + 0.02]
@@ -172,13 +176,18 @@ def _by_class(targets: Array, expected: Array, delta: Array) -> Array | None:
     return (np.bincount(classes, (expected * delta).sum(1)) / np.bincount(classes, (expected**2).sum(1)))[classes]
 
 
-def _fit(head: Head, loss: Loss, target: Array, smoothing: float, weighing: Callable) -> Fit | None:
-    if (arranged := _arranged(head, loss, target)) is None or (weighing is _by_class and loss.task == "regression"):
+def _fit(head: Head, loss: Loss, target: Array, call: LossCall | None, weighing: Callable) -> Fit | None:
+    if weighing is not _unweighted and (loss.broadcast or (weighing is _by_class and loss.task == "regression")):
+        return None
+    if (arranged := _arranged(head, loss, target)) is None:
         return None
     scores, delta, targets = arranged
-    if smoothing:
-        targets = np.where(targets.any(-1, keepdims=True), smoothed(targets, smoothing, loss.task), 0)
+    if call and call.smoothing:
+        targets = np.where(targets.any(-1, keepdims=True), smoothed(targets, call.smoothing, loss.task), 0)
     expected = loss.gradients(scores, targets)
+    if call and call.class_weights is not None:
+        expected = loss.gradients(scores, targets * call.class_weights / call.class_weights[classes_of(targets)].mean())
+        loss = loss.replace(class_weights=dict(enumerate(call.class_weights.tolist())))
     weights = weighing(targets, expected, delta)
     if weights is None or np.size(weights) != len(scores):
         return None

@@ -59,6 +59,7 @@ class Watcher:
         self.pending: list[Pass] = []  # not yet known to be learned from or scored
         self.backwards: deque[Backward] = deque(maxlen=256)
         self._reached: list[Pass] = []
+        self._half_seen: set[Learner] = set()  # with a pass since the last backward pass that was not close
         self._squashes: list[tuple[str, Array, Array, Live]] = []
         self._burst = self._stirs = self._new_optimizers = 0
         self._next_sample = 2 * FIRST_STEPS
@@ -144,7 +145,9 @@ class Watcher:
         if self.judge.updated_weights:
             with self.guarded():
                 self.judge.weights_between_steps(learner, site.learns)
-        if look < Look.CLOSE and site.differentiable:
+        if look < Look.CLOSE and site.learns:
+            self._half_seen.add(learner)
+        elif look < Look.CLOSE and site.run_passes < MOST_SCORED:  # a long evaluation, with gradients on
             self._stop_the_clock()
         if not look:
             return None
@@ -251,16 +254,19 @@ class Watcher:
             return {}
         return {weight: live for each in self.pending if each.close for weight, live in each.weights.items()}
 
-    def backward_ended(self, fresh: dict[Weight, Array], exact: bool = True, unreduced: bool = False) -> None:
-        """`fresh` has the gradients that this pass added. They are not `exact` if they are a difference."""
+    def backward_ended(self, now: dict[Weight, Array], held: dict[Weight, Array], unreduced: bool = False) -> None:
+        """The gradients that the weights have now, and those that they held before, to which it added."""
         self.backward_passes += 1
+        fresh = {weight: gradient - held[weight] if weight in held else gradient for weight, gradient in now.items()}
         if passes := list(dict.fromkeys(self._reached)):
             for made in passes:
                 made.backwards += 1
             samples = {weight: sample(fresh[weight]) for made in passes for weight in made.weights if weight in fresh}
-            whole = fresh if exact and any(each.recording for each in passes) else {}
+            read = (made for made in passes if made.recording and made.learner not in self._half_seen)
+            whole = {w: fresh[w] for made in read for w in made.weights if w in fresh and not np.any(held.get(w, 0))}
             self.backwards.append(Backward(self.backward_passes, places.stack(), passes, samples, whole, unreduced))
         self._reached = []
+        self._half_seen.clear()
 
     def clipped(self, clip: Clip) -> None:
         self.judge.clip = clip
