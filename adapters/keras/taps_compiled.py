@@ -11,6 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 from keras.src.backend.tensorflow import trainer
+from keras.src.trainers.trainer import Trainer
 from tensorflow.python.eager import record
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 
@@ -53,7 +54,7 @@ class CompiledTaps:
         self.fit: Fit | None = None
         self.position = 0
         patches.around(Function, "__call__", self._call)
-        patches.before(keras.Model, "compile", lambda model, *_, **__: self.compiled_at.set(model, places.here()))
+        patches.before(Trainer, "compile", lambda model, *_, **__: self.compiled_at.set(model, places.here()))
         patches.around(trainer.TensorFlowTrainer, "fit", self._fit)
         patches.around(trainer.TFEpochIterator, "__init__", self._iterator_made)
         for kind in ("train", "test"):

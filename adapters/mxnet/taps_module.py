@@ -62,7 +62,7 @@ class Twin:
         operators = {node["name"]: node["op"] for node in json.loads(group.symbol.tojson())["nodes"]}
         self.internals = list(group.symbol.get_internals())
         self.nodes = [(each, operators[each.name]) for each in self.internals if operators[each.name] != "null"]
-        shown = map(sym.BlockGrad, [part for node, _ in self.nodes for part in (node, _first_input(node))])
+        shown = map(sym.BlockGrad, [part for node, _ in self.nodes for part in (node, _inputs(node)[0])])
         gradients = {name: each for name, each in self.real.grad_dict.items() if each is not None}
         self.executor = sym.Group([group.symbol, *shown]).bind(
             group.contexts[0], self.real.arg_dict, gradients, group.grad_req, self.real.aux_dict
@@ -88,9 +88,9 @@ class Twin:
         return found._replace(parameters={name: each._replace(live=live[each.live]) for name, each in found.parameters.items()})
 
 
-def _first_input(node: sym.Symbol) -> sym.Symbol:
-    inputs = node.get_children()
-    return node if inputs is None else inputs[0]
+def _inputs(node: sym.Symbol) -> list[sym.Symbol]:
+    children = node.get_children()
+    return [node] if children is None else list(children)
 
 
 class ModuleTaps:
@@ -168,7 +168,7 @@ class ModuleTaps:
         made.learner.opaque = twin is None
         for node, operator, output, given in twin.values() if twin else ():
             own, settings = self.nodes.get(node.name, made), node.list_attr()
-            for name in (each.name for each in node.get_children() or () if each.name in parameters):
+            for name in (each.name for each in _inputs(node) if each.name in parameters):
                 live = parameters[name]
                 role = "other" if operator == "Embedding" else role_of(name, live.data.shape)
                 weight = watcher.weight(live, own, partial(Weight, name, role, live.data.shape))

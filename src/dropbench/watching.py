@@ -130,7 +130,7 @@ def _print_traceback(error: BaseException) -> None:
             print(error.code, file=sys.__stderr__)
         return
     shown = traceback.TracebackException.from_exception(error)
-    shown.stack[:] = [frame for frame in shown.stack if not frame.filename.startswith(places.OURS)]
+    if not os.environ.get("DROPBENCH_RAISE"): shown.stack[:] = [frame for frame in shown.stack if not frame.filename.startswith(places.OURS)]
     print("".join(shown.format()), end="", file=sys.__stderr__)
 
 

@@ -87,7 +87,7 @@ UNKNOWN = {
     "loss": Case(fit(*VALUES, SOFTMAX, "1", LOSS, '"log_cosh"'), gaps=("loss",)),
 }
 MISTAKEN = {
-    "forced on": Case(fit("(0.3)(hidden)", "(0.3)(hidden, training=True)"), "dropout_always_on", "Dropout"),
+    "forced on": Case(fit(*SUBCLASS, "training=training", "training=True"), "dropout_always_on", "Dropout(0.4)"),
     "scored in training mode": Case(tape("model(x_test)", "model(x_test, training=True)"), "dropout_on_at_inference", "scores ="),
     "no training flag": Case(tape(", training=True", ""), "dropout_off", "loss ="),
     "held off": Case(fit(*SUBCLASS, "training=training", "training=False"), "dropout_held_off", "Dropout(0.4)"),

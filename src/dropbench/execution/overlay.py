@@ -44,6 +44,12 @@ class Overlay:
         self.folder, self.root = os.path.realpath(folder), os.getcwd()
         self.free = [os.path.abspath(each) for each in free]
         self.removed: set[str] = set()
+        self.is_lifted = False
+
+    def lift(self) -> None:
+        """A module that was imported meanwhile may still hold a redirected function."""
+        self.is_lifted = True
+        self.removed.clear()
 
     def to_read(self, path: str) -> str:
         real, copy = self._both(path)
@@ -140,6 +146,8 @@ class Overlay:
     def _both(self, path: str) -> tuple[str, str]:
         """Where a file seems to be, and where a change to it goes."""
         real = os.path.abspath(path)
+        if self.is_lifted:
+            return real, real
         if _within(real, self.folder):
             parts = os.path.relpath(real, self.folder).split(os.sep)
             return os.path.normpath(os.path.join(self.root, *(".." if part == UP else part for part in parts))), real

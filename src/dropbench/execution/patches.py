@@ -4,7 +4,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.machinery import ModuleSpec
 from typing import Any, Self
 
@@ -37,7 +37,7 @@ class Patches:
         def patched(*args: Any, **kwargs: Any) -> Any:
             return wrapper(original, *args, **kwargs)
 
-        if inspect.isfunction(original):  # for those who read it without following the wrapper, as Keras does
+        with suppress(TypeError, ValueError):  # for those who read it without following the wrapper, as Keras does
             vars(patched)["__signature__"] = inspect.signature(original)
         self.set(owner, name, patched)
 

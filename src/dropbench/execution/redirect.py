@@ -83,6 +83,7 @@ def redirected(folder: str | Path, free: Sequence[str] = ()) -> Iterator[None]:
     files = Overlay(str(folder), free)
     standard = [open, *(value for value in vars(os).values() if callable(value)), shutil.rmtree]
     with Patches() as patches:
+        patches.at_end(files.lift)
         patches.set(sys, "dont_write_bytecode", True)
         patches.once_imported(PATHS, partial(_route_library, patches, files))
         patches.around(builtins, "open", partial(_routed, files, 0, "file", BY_MODE))

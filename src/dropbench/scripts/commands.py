@@ -52,25 +52,25 @@ def _run(command: str, scripts: list[Path], options: ScriptOptions) -> Results:
     words += ["--steps", str(options.steps)] if options.steps else []
     words += ["--monte-carlo"] if options.monte_carlo else []
     words += ["--", *map(_without_folders, options.arguments)] if options.arguments else []
-    manifest = _manifest(shlex.join(words), labels)
+    manifest = manifest_for(shlex.join(words), labels)
     with store.claimed(options.out, command) as folder:
         store.begin(folder, manifest, options.overwrite, {}, inputs=scripts)
         found = [_watch(script, folder, options, len(scripts) > 1) for script in scripts]
-        return _finish(folder, manifest, found)
+        return finish(folder, manifest, found)
 
 
 @contextmanager
 def unfinished_results(label: str, options: ScriptOptions) -> Iterator[tuple[Results, Callable[[Watched], None]]]:
     """Results that hold no verdict yet, and the function that gives them one."""
-    manifest = _manifest("with dropbench.watch()", [label or "the watched code"])
+    manifest = manifest_for("with dropbench.watch()", [label or "the watched code"])
     with store.claimed(options.out, "watch") as folder:
         store.begin(folder, manifest, options.overwrite, {})
         results = Results(folder)
 
-        def finish(watched: Watched) -> None:
-            results.__dict__ = vars(_finish(folder, manifest, [watched]))
+        def take(watched: Watched) -> None:
+            results.__dict__ = vars(finish(folder, manifest, [watched]))
 
-        yield results, finish
+        yield results, take
 
 
 def _without_folders(argument: Any) -> str:
@@ -80,7 +80,7 @@ def _without_folders(argument: Any) -> str:
     return (flag + equals if flag.startswith("-") else "") + value.rstrip("/").rpartition("/")[2] if is_private else str(argument)
 
 
-def _manifest(command: str, labels: list[str]) -> store.Manifest:
+def manifest_for(command: str, labels: list[str]) -> store.Manifest:
     """A job for each script, and with two a third that holds the second against the first."""
     subjects = [(label, label) for label in labels] + [(" ".join(labels), label) for label in labels[1:]]
     jobs = [
@@ -102,7 +102,7 @@ def _watch(script: Path, folder: Path, options: ScriptOptions, keep_rows: bool) 
     return watched.replace(notes=[*watched.notes, f"What {script.name} saved is in the result folder, under {saved.name}."])
 
 
-def _finish(folder: Path, manifest: store.Manifest, found: list[Watched]) -> Results:
+def finish(folder: Path, manifest: store.Manifest, found: list[Watched]) -> Results:
     jobs, outcomes = [], []
     for job, watched in zip(manifest.jobs, found, strict=False):
         jobs.append(job.replace(framework=watched.recipes[0].framework if watched.recipes else next(iter(watched.versions), "")))

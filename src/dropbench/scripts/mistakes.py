@@ -155,7 +155,7 @@ MISTAKES = {
             "keras": "pass the target first, and then the output",
             "mxnet": "pass the output first, and then the target",
         },
-        NO_LEARNING,
+        (*NO_LEARNING, "not_log_probabilities", "broadcast_targets", "squashed_twice"),
     ),
     "divided_twice": Mistake(
         "gradient_scale",
