@@ -55,6 +55,10 @@ def _noise_of(layer: keras.Layer) -> tuple[str, float] | None:
     return None if kind is None else (kind, float(layer.stddev if kind == "gaussian_noise" else layer.rate))
 
 
+def _rescored(model: keras.Layer, shape: Any, training: bool, x: Array) -> Array:
+    return array(tensors_in(model(x.reshape(len(x), *shape), training=training))[0])
+
+
 def _is_symbolic(inputs: Any) -> bool:
     return not tf.executing_eagerly() or any(isinstance(each, keras.KerasTensor) for each in keras.tree.flatten(inputs))
 
@@ -123,6 +127,8 @@ class Taps:
         site = watcher.site(KERAS, layer, training, record.could_possibly_record())
         x = next(iter(tensors_in([args, kwargs])), None)
         self.compiled.passed(site, x)
+        if watcher.keep_rows and not site.differentiable and args and args[0] is x:
+            site.rescore = partial(_rescored, layer, x.shape[1:], training)
         made = watcher.begin(site, x)
         self._listen(bool(made and made.close))
         with watcher.within():

@@ -4,6 +4,7 @@ import faulthandler
 import os
 import signal
 import sys
+import tempfile
 import threading
 import traceback
 from collections.abc import Iterator
@@ -106,6 +107,7 @@ def run_watched(order: Order, watcher: Watcher) -> Watched:
     if loops:
         watcher.end_loops = loops.end_training_of
     with redirected(order.saved, [order.scratch]), Patches() as patches:
+        patches.set(tempfile, "tempdir", order.scratch)
         seeds = tapped(watcher, patches)
         try:
             program.run(order.script, order.arguments, patches, loops)

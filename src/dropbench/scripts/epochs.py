@@ -47,8 +47,9 @@ def batches_of(learner: Learner) -> Batches:
     shuffled = source.shuffled if source else None
     if per_epoch == 1:
         shuffled = None
-    elif len(steps) > per_epoch and (shuffled is None or np.isin(steps[per_epoch], np.concatenate(steps[:per_epoch])).any()):
-        shuffled = not np.array_equal(steps[0], steps[per_epoch])
+    elif len(steps) > per_epoch and not shuffled:  # with a seed, Keras shuffles each epoch in the same way
+        is_repeated = np.isin(steps[per_epoch], np.concatenate(steps[:per_epoch])).any()
+        shuffled = not np.array_equal(steps[0], steps[per_epoch]) if is_repeated else shuffled
     found = Batches(size=size, updates=learner.updates, per_epoch=per_epoch, rows=rows, shuffled=shuffled)
     if not rows or not in_epoch or rows % size == 0 or rows < size:
         return found

@@ -116,7 +116,7 @@ class Modes:
         for call in made.dropouts:
             if call.rate >= 1 and call.kind == "dropout":
                 self.findings.fault("drops_everything", framework, call.place, step)
-            elif call.rate > 0.5:
+            elif call.rate > 0.5 and not self.findings.has("keep_probability"):
                 self.findings.note(f"{call.place}: the rate {call.rate:g} is the share dropped, not the share kept.")
             is_frozen = call.neighbours and updated.isdisjoint(call.neighbours)
             if call.on:

@@ -1,6 +1,7 @@
 """What the watcher keeps of each model, each call of it and each optimizer."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
@@ -65,7 +66,7 @@ class Scoring:
     step: int  # the model's updates before it
     prints: list[Array] = field(default_factory=list)
     some_rows: list[Array] = field(default_factory=list)
-    kept: list[tuple[Array, Array, Array | None]] = field(default_factory=list)  # inputs, outputs and labels
+    kept: list[tuple[Array, Array | None, Array | None]] = field(default_factory=list)  # inputs, outputs and labels
 
 
 @dataclass(eq=False)
@@ -83,6 +84,7 @@ class Site:
     dropouts: list[DropoutCall] = field(default_factory=list)  # these two are of the latest close look
     norms: list[NormCall] = field(default_factory=list)
     squash: str = ""  # that ends its first output
+    rescore: Callable[[Array], Array] | None = None  # for rows whose outputs a compiled step kept to itself
     run_step: int = -1
     runs: int = 0
     run_passes: int = 0  # that may still be noted

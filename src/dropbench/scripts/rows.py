@@ -142,7 +142,7 @@ def scored(made: Pass, neighbours: list[Pass], final: bool) -> None:
         scoring.prints.append(made.prints)
         if made.x is not None:
             _add_some(scoring.some_rows, [made.x])
-        if made.output is not None and made.x is not None:
+        if made.x is not None and (made.output is not None or site.rescore):
             scoring.kept.append((made.x, made.output, made.labels))
 
 
@@ -154,7 +154,10 @@ def _shares_rows_with_a_step(made: Pass, neighbours: list[Pass]) -> bool:
 def labelled_scoring(learner: Learner, site: Site, scoring: Scoring, loss: Loss, y: Array) -> tuple[Array, ...] | None:
     """The inputs, labels and raw scores of an evaluation. `y` has the training rows' labels."""
     inputs, outputs, labels = zip(*scoring.kept, strict=True)
-    x, output = np.concatenate(inputs), np.concatenate([each.reshape(len(each), -1) for each in outputs])
+    x = np.concatenate(inputs)
+    if site.rescore and any(each is None for each in outputs):
+        outputs = tuple(map(site.rescore, np.array_split(x, -(-len(x) // SOME_ROWS))))
+    output = np.concatenate([each.reshape(len(each), -1) for each in outputs if each is not None])
     candidates = learner.label_pool
     if all(each is not None for each in labels):
         candidates = [np.concatenate(labels)]
