@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+
 from scripts import in_keras, in_mxnet, in_torch, watched
 
 FRAMEWORKS = {"torch": in_torch, "keras": in_keras, "mxnet": in_mxnet}
@@ -44,7 +45,11 @@ def final_weights(text, folder):
     return plain, vars(builtins).pop("found_weights")
 
 
-@pytest.mark.parametrize(("framework", "text"), [(name, text) for name, own in FRAMEWORKS.items() for text in own.SEEDED], ids=lambda each: each[:5])
+@pytest.mark.parametrize(
+    ("framework", "text"),
+    [(name, text) for name, own in FRAMEWORKS.items() for text in own.SEEDED],
+    ids=lambda each: each[:5],
+)
 def test_watching_does_not_change_the_weights(framework, text, inside, tmp_path):
     plain, under_watch = inside(framework, final_weights, text, tmp_path)
     for one, other in zip(plain, under_watch, strict=True):

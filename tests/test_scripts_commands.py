@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from scripts import edited, in_keras, in_mxnet, in_torch, watched
 from support import ROOT, cli
 
 import dropbench
 from dropbench.scripts.naming import are_scripts
+from scripts import edited, in_keras, in_mxnet, in_torch, watched
 
 SAVES = """
 import os, shutil, subprocess, sys
@@ -61,7 +61,7 @@ def test_a_script_is_checked_afresh_and_nothing_is_lost_or_leaked(tmp_path, monk
 @pytest.mark.parametrize(
     ("text", "said", "traceback"),
     [
-        ("def read():\n    return float('Jane Doe')\nread()\n", "crashed with ValueError", 'line 2, in read'),
+        ("def read():\n    return float('Jane Doe')\nread()\n", "crashed with ValueError", "line 2, in read"),
         ("import time\ntime.sleep(600)\n", "hung", "time.sleep(600)"),
         ("print('nothing to do')\n", "never trains", ""),
         ("import os\nos._exit(3)\n", "status 3", ""),

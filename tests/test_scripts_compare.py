@@ -5,11 +5,11 @@ from functools import cache
 import numpy as np
 import pandas as pd
 import pytest
-from scripts import edited, in_keras, in_torch, watched
 from scripts.pairs import EQUAL, PAIRS, TORCH
 
-from dropbench.scripts.commands import finish, manifest_for
 from dropbench.execution import store
+from dropbench.scripts.commands import finish, manifest_for
+from scripts import edited, in_keras, in_torch, watched
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +33,9 @@ def test_the_difference_that_matters_comes_first(name, compare):
     results = compare(pair.a, pair.b)
     table = pd.read_csv(results.folder / "differences.csv")
     assert list(table)[:6] == ["topic", "a", "b", "effect", "low", "high"]
-    assert (table.topic[0], table.setting[0], table.verdict[0]) == (pair.topic, pair.setting, "hurts"), table.to_string()
+    assert (table.topic[0], table.setting[0], table.verdict[0]) == (pair.topic, pair.setting, "hurts"), (
+        table.to_string()
+    )
     assert len(table) >= 4
     assert set(table.verdict[1:]) == {"not distinguishable"}, table.to_string()
     assert "points lower. Its" in str(results)

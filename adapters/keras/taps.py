@@ -76,17 +76,21 @@ class Taps:
         patches.before(keras.Layer, "__init__", lambda layer, *_, **__: watcher.layer_made(layer))
         for kind in NOISES:
             patches.around(kind, "__init__", self._dropout_made)
-        patches.before(layers.Dense, "__init__", lambda *_, **__: watcher.inside or watcher.modes.weights_made())
+        patches.before(layers.Dense, "__init__", lambda *_, **__: watcher.weights_made())
         for name in ("load_weights", "set_weights"):
             patches.before(keras.Model if name == "load_weights" else keras.Layer, name, self._loaded)
         for owner in (tf.nn, keras.random):
             patches.around(owner, "dropout", self._dropout_function)
         for name in ("categorical_crossentropy", "sparse_categorical_crossentropy", "binary_crossentropy"):
-            patches.before(backend, name, partial(self._cross_entropy, "binary" if "binary" in name else "cross_entropy"))
+            patches.before(
+                backend, name, partial(self._cross_entropy, "binary" if "binary" in name else "cross_entropy")
+            )
         patches.around(LossFunctionWrapper, "__call__", self._loss)
         patches.around(tf.GradientTape, "gradient", self._gradient)
         seeds.tap("tf.random.set_seed", tf.random, "set_seed", "tensorflow")
-        seeds.tap("keras.utils.set_random_seed, called after the model is built,", keras.utils, "set_random_seed", "keras")
+        seeds.tap(
+            "keras.utils.set_random_seed, called after the model is built,", keras.utils, "set_random_seed", "keras"
+        )
 
     def _dropout_made(self, original: Callable, layer: keras.Layer, /, *args: Any, **kwargs: Any) -> None:
         original(layer, *args, **kwargs)
@@ -103,7 +107,9 @@ class Taps:
             (op_callbacks.add_op_callback if on else op_callbacks.remove_op_callback)(self._operation)
             self.listening = on
 
-    def _operation(self, kind: str, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None) -> None:
+    def _operation(
+        self, kind: str, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
+    ) -> None:
         if graph is not None or not outputs or not self.watcher.is_close:
             return
         given = [each for each in tensors_in(inputs) if each.dtype != tf.resource]
@@ -132,7 +138,11 @@ class Taps:
         made = watcher.begin(site, x)
         self._listen(bool(made and made.close))
         with watcher.within():
-            result = self._closely(made, call, layer, args[0] if args else next(iter(kwargs.values()))) if made and made.close else original(layer, *args, **kwargs)
+            result = (
+                self._closely(made, call, layer, args[0] if args else next(iter(kwargs.values())))
+                if made and made.close
+                else original(layer, *args, **kwargs)
+            )
         if made:
             outputs = tensors_in(result)
             heads = watcher.end(made, outputs)
@@ -165,9 +175,19 @@ class Taps:
             made.weights |= dict(self._own_weights(layer))
             if noise := _noise_of(layer):
                 given = array(tensors_in([args, kwargs])[0])
-                self._dropout(watcher.place_of(layer), given, result, noise[1], getattr(layer, "noise_shape", None), noise[0], layer)
+                self._dropout(
+                    watcher.place_of(layer),
+                    given,
+                    result,
+                    noise[1],
+                    getattr(layer, "noise_shape", None),
+                    noise[0],
+                    layer,
+                )
             elif is_norm and layer.trainable:
-                made.norms.append(NormCall(watcher.place_of(layer), bool(np.any(array(layer.moving_mean) != mean)), layer.momentum))
+                made.norms.append(
+                    NormCall(watcher.place_of(layer), bool(np.any(array(layer.moving_mean) != mean)), layer.momentum)
+                )
             elif isinstance(layer, layers.RNN) and (rate := getattr(layer.cell, "dropout", 0)):
                 call = DropoutCall(watcher.place_of(layer), rate, on=bool(kwargs.get("training", made.site.training)))
                 watcher.modes.dropout_called("keras", made, call, layer)
@@ -176,7 +196,12 @@ class Taps:
     def _own_weights(self, layer: keras.Layer) -> list[tuple[Weight, Any]]:
         found = []
         is_whole = isinstance(layer, layers.RNN | layers.MultiHeadAttention)  # their parts may not be called as layers
-        for variable in [each for part in layer._flatten_layers(recursive=is_whole) if is_whole or part is layer for each in part._trainable_variables]:
+        for variable in [
+            each
+            for part in layer._flatten_layers(recursive=is_whole)
+            if is_whole or part is layer
+            for each in part._trainable_variables
+        ]:
             role = ROLES.get(variable.name, "other")
             describe = partial(Weight, f"{layer.name}.{variable.name}", role, tuple(variable.shape), units_axis=-1)
             weight = self.watcher.weight(stored(variable), layer, describe)
@@ -198,7 +223,9 @@ class Taps:
             self._dropout(places.here(), array(x), result, float(rate), shape, "dropout", None)
         return result
 
-    def _dropout(self, place: places.Place, given: Array, result: Any, rate: float, shape: Any, kind: str, layer: Any) -> None:
+    def _dropout(
+        self, place: places.Place, given: Array, result: Any, rate: float, shape: Any, kind: str, layer: Any
+    ) -> None:
         sizes = [None] * (given.ndim - len(shape)) + list(shape) if shape is not None else []
         shared = tuple(axis for axis, size in enumerate(sizes) if size == 1 and given.shape[axis] > 1)
         block = next((each for each in reversed(self.layers[1:]) if each.weights), None)
@@ -211,16 +238,22 @@ class Taps:
             self.row_weights = None if sample_weight is None else array(sample_weight)
             if (kind := REGRESSIONS.get(getattr(loss.fn, "__name__", ""))) and tf.is_tensor(y_pred):
                 call = LossCall(self.compiled.loss_place(), kind, "values", array(y_pred), array(y_true))
-                self.watcher.loss_called(call._replace(knee=loss._fn_kwargs.get("delta", 1.0), row_weights=self.row_weights))
+                self.watcher.loss_called(
+                    call._replace(knee=loss._fn_kwargs.get("delta", 1.0), row_weights=self.row_weights)
+                )
         return original(loss, y_true, y_pred, sample_weight)
 
-    def _cross_entropy(self, kind: str, /, target: Any, output: Any, from_logits: bool = False, *_: Any, **__: Any) -> None:
+    def _cross_entropy(
+        self, kind: str, /, target: Any, output: Any, from_logits: bool = False, *_: Any, **__: Any
+    ) -> None:
         if self.watcher.is_close and tf.executing_eagerly():
             wants: Any = "scores" if from_logits else "probabilities"
             call = LossCall(self.compiled.loss_place(), kind, wants, array(output), array(target))
             self.watcher.loss_called(call._replace(row_weights=self.row_weights))
             if from_logits and hasattr(output, "_keras_logits"):
-                note = "from_logits=True follows a softmax or a sigmoid. Keras takes the raw scores, so this does no harm."
+                note = (
+                    "from_logits=True follows a softmax or a sigmoid. Keras takes the raw scores, so this does no harm."
+                )
                 self.watcher.findings.note(f"{call.place}: {note}")
 
     def _gradient(self, original: Callable, tape: Any, /, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
@@ -235,7 +268,9 @@ class Taps:
         passes = [made for made in watcher.pending if made.site.differentiable and made.handles]
         passes = [made for made in passes if not any(weights) or not made.learner.weights.keys().isdisjoint(weights)]
         with watcher.within():
-            found, deltas = original(tape, target, [sources, [[live for _, live in made.handles] for made in passes]], *args, **kwargs)
+            found, deltas = original(
+                tape, target, [sources, [[live for _, live in made.handles] for made in passes]], *args, **kwargs
+            )
         for made, own in zip(passes, deltas, strict=True):
             for (head, _), delta in zip(made.handles, own, strict=True):
                 if delta is not None:

@@ -1,4 +1,4 @@
-"""`fit` and `tf.function`. A compiled step runs eagerly when it is shadowed, and else is known to do what it did then."""
+"""`fit` and `tf.function`. A compiled step runs eagerly when it is shadowed, and else does what it did then."""
 
 import inspect
 import weakref
@@ -77,7 +77,9 @@ class CompiledTaps:
             adapter, given = iterator.data_adapter, iterator.steps_per_epoch
             rows, shuffled = getattr(adapter, "_num_samples", None), getattr(adapter, "_shuffle", None)
             batches = given if given and given > 1 else adapter.num_batches
-            self.fit.source = Source(None if given else rows, batches, None if rows is None else bool(shuffled), places.here())
+            self.fit.source = Source(
+                None if given else rows, batches, None if rows is None else bool(shuffled), places.here()
+            )
             self.fit.length = given or batches
 
     def _batch_by_batch(self, name: str) -> Callable:
@@ -97,7 +99,11 @@ class CompiledTaps:
     def passed(self, site: Site, x: Any) -> None:
         if self.plan is not None:
             given = enumerate(self.plan.arguments)
-            same = (i for i, each in given if x is not None and (each is x or (each.shape == x.shape and np.array_equal(each, x))))
+            same = (
+                i
+                for i, each in given
+                if x is not None and (each is x or (each.shape == x.shape and np.array_equal(each, x)))
+            )
             self.plan.passes.append((site, next(same, None)))
 
     def differentiated(self) -> None:
@@ -114,7 +120,11 @@ class CompiledTaps:
             return _eagerly(function, args, kwargs)
         flat = tf.nest.flatten([args, kwargs])
         given = [each for each in flat if isinstance(each, tf.Tensor | np.ndarray)]
-        others = (each if isinstance(each, bool) else id(each) for each in flat if isinstance(each, bool | keras.Layer | keras.Optimizer))
+        others = (
+            each if isinstance(each, bool) else id(each)
+            for each in flat
+            if isinstance(each, bool | keras.Layer | keras.Optimizer)
+        )
         key = (places.route(), record.could_possibly_record(), *others)
         plan = plans.get(key)
         if plan is not None and not plan.passes and not plan.updates:
@@ -122,7 +132,10 @@ class CompiledTaps:
         watcher.batch = watcher.batch or Batch(given)
         if plan is not None:
             inputs = [None if index is None else given[index] for _, index in plan.passes]
-            sizes = [max(site.sizes, default=0) if x is None or not len(x.shape) else x.shape[0] for (site, _), x in zip(plan.passes, inputs, strict=True)]
+            sizes = [
+                max(site.sizes, default=0) if x is None or not len(x.shape) else x.shape[0]
+                for (site, _), x in zip(plan.passes, inputs, strict=True)
+            ]
             looks = [watcher.look(site, size) for (site, _), size in zip(plan.passes, sizes, strict=True)]
             if Look.CLOSE not in looks and not (plan.updates and watcher.wants_update):
                 return self._replay(plan, inputs, looks, lambda: original(function, *args, **kwargs))
@@ -160,7 +173,8 @@ class CompiledTaps:
 class _Stepper:
     def __init__(self, taps: CompiledTaps, function: Callable, model: keras.Model, trains: bool) -> None:
         self.taps: CompiledTaps | None = taps
-        self.function, self.model, self.trains = function, weakref.proxy(model), trains
+        self.function, self.trains = function, trains
+        self.model: Any = weakref.proxy(model)
 
     def retire(self) -> None:
         self.taps = None
@@ -189,12 +203,18 @@ def _is_watched(function: Function) -> bool:
     inner = inspect.unwrap(function.python_function)
     code = getattr(inner, "__code__", None)
     is_a_model = isinstance(getattr(inner, "__self__", inner), keras.Layer)
-    return is_a_model or (code is not None and (code.co_filename == trainer.__file__ or places.is_users(code.co_filename)))
+    return is_a_model or (
+        code is not None and (code.co_filename == trainer.__file__ or places.is_users(code.co_filename))
+    )
 
 
 def _eagerly(function: Function, args: tuple, kwargs: dict) -> Any:
     def converted(value: Any) -> Any:
         return tf.constant(value) if isinstance(value, np.ndarray | np.generic) else value
 
-    args, kwargs = tf.nest.map_structure(converted, (args, kwargs)) if any(isinstance(each, np.ndarray | np.generic) for each in tf.nest.flatten([args, kwargs])) else (args, kwargs)
+    args, kwargs = (
+        tf.nest.map_structure(converted, (args, kwargs))
+        if any(isinstance(each, np.ndarray | np.generic) for each in tf.nest.flatten([args, kwargs]))
+        else (args, kwargs)
+    )
     return function.python_function(*args, **kwargs)

@@ -11,7 +11,6 @@ from keras.src.backend.tensorflow.optimizer import TFOptimizer
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 
 from dropbench.execution.patches import Patches
-from dropbench.scripts import places
 from dropbench.scripts.epochs import EXACT_RATES
 from dropbench.scripts.events import Change, Clip, Framework, sample
 from dropbench.scripts.rules import Rule
@@ -45,7 +44,9 @@ def rule_of(optimizer: keras.Optimizer) -> Rule:
     if kind not in STATES or not type(optimizer).__module__.startswith("keras"):
         return Rule(kind=f"the optimizer {kind}")
     settings = {ours: getattr(optimizer, theirs) for theirs, ours in SETTINGS.items() if hasattr(optimizer, theirs)}
-    return Rule(kind="adam" if kind == "AdamW" else kind.lower(), weight_decay=optimizer.weight_decay or 0.0, **settings)
+    return Rule(
+        kind="adam" if kind == "AdamW" else kind.lower(), weight_decay=optimizer.weight_decay or 0.0, **settings
+    )
 
 
 class OptimizerTaps:
@@ -116,8 +117,12 @@ class OptimizerTaps:
                 own = rule if optimizer._use_weight_decay(variable) else rule.replace(weight_decay=0.0)
                 before, state = self.before[id(live)], self._state(optimizer, variable)
                 if rule.kind == "nadam":  # Keras has advanced the product already
-                    state["product"] = self.array(optimizer._u_product) / (rule.beta1 * (1 - 0.5 * 0.96 ** (earlier + 1)))
-                changes.append(Change(weight, live, own, rate, earlier, before, sample(self.array(gradient)), state, before))
+                    state["product"] = self.array(optimizer._u_product) / (
+                        rule.beta1 * (1 - 0.5 * 0.96 ** (earlier + 1))
+                    )
+                changes.append(
+                    Change(weight, live, own, rate, earlier, before, sample(self.array(gradient)), state, before)
+                )
         original(optimizer, grads, variables, learning_rate)
         self.changes += [change._replace(after=sample(self.array(change.live))) for change in changes]
 

@@ -44,7 +44,7 @@ class Taps:
         OptimizerTaps(watcher, patches, ModuleTaps(watcher, patches))
         patches.around(gluon.Block, "__call__", self._call)
         patches.before(gluon.Block, "__init__", lambda block, *_, **__: watcher.layer_made(block))
-        patches.before(gluon.Parameter, "__init__", lambda *_, **__: watcher.inside or watcher.modes.weights_made())
+        patches.before(gluon.Parameter, "__init__", lambda *_, **__: watcher.weights_made())
         patches.around(gluon.nn.Dropout, "__init__", self._dropout_made)
         for name in ("_load_init", "set_data"):
             patches.before(gluon.Parameter, name, lambda parameter, *_, **__: watcher.loaded.set(parameter, True))
@@ -79,7 +79,11 @@ class Taps:
         site = watcher.site(MXNET, block, autograd.is_training(), autograd.is_recording())
         made = watcher.begin(site, inputs[0])
         with watcher.within():
-            result = self._closely(made, partial(self._inner, original, block, args), block, args) if made and made.close else original(block, *args)
+            result = (
+                self._closely(made, partial(self._inner, original, block, args), block, args)
+                if made and made.close
+                else original(block, *args)
+            )
         if not made:
             return result
         heads = watcher.end(made, arrays_in(result))
@@ -146,7 +150,9 @@ class Taps:
             block = next((each for each in reversed(self.blocks[1:]) if each.collect_params().keys()), None)
             call = DropoutCall(place, float(settings.get("p", 0.5)), array(inputs[0]), array(result))
             call.shared = tuple(np.ravel(ast.literal_eval(settings.get("axes", "()"))).astype(int).tolist())
-            call.neighbours = [w for part in (_blocks(block) if block is not None else ()) for w, _ in self._own_weights(part)]
+            call.neighbours = [
+                w for part in (_blocks(block) if block is not None else ()) for w, _ in self._own_weights(part)
+            ]
             call.unused = result if type(result) is nd.NDArray else None
             watcher.modes.dropout_called("mxnet", made, call, layer)
         elif name in ("batchnorm", "batch_norm") and settings.get("use_global_stats") != "True":
@@ -183,7 +189,8 @@ class Taps:
         watcher.backward_ended(now, held, bool(now) and arrays_in(losses)[0].size > 1)
 
     def _loader(self, original: Callable, loader: gluon.data.DataLoader) -> Iterator:
-        sampler, source = getattr(loader._batch_sampler, "_sampler", None), Source(None, None, None, places.here())
+        sampler: Any = getattr(loader._batch_sampler, "_sampler", None)
+        source = Source(None, None, None, places.here())
         if type(sampler) in (gluon.data.RandomSampler, gluon.data.SequentialSampler):
             source = Source(len(sampler), len(loader), isinstance(sampler, gluon.data.RandomSampler), source.place)
 

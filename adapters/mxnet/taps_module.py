@@ -16,9 +16,9 @@ from mxnet.module.executor_group import DataParallelExecutorGroup as Group
 from mxnet.symbol import register
 
 from dropbench.execution.patches import Patches
+from dropbench.porting.portable import Recording
 from dropbench.scripts.events import Batch, DropoutCall, Head, Known, LossCall, NormCall, Weight
 from dropbench.scripts.records import Pass
-from dropbench.porting.portable import Recording
 from dropbench.scripts.shadowing import recorded
 from dropbench.scripts.watcher import Watcher
 
@@ -85,7 +85,9 @@ class Twin:
         inputs = {name: arrays[name] for name in group.data_names}
         found = record_symbol(group.symbol, inputs, arrays, internals, training, group.fixed_param_names)
         live = {name: Argument(each, None, "null") for name, each in self.real.aux_dict.items()} | parameters
-        return found._replace(parameters={name: each._replace(live=live[each.live]) for name, each in found.parameters.items()})
+        return found._replace(
+            parameters={name: each._replace(live=live[each.live]) for name, each in found.parameters.items()}
+        )
 
 
 def _inputs(node: sym.Symbol) -> list[sym.Symbol]:
@@ -105,7 +107,9 @@ class ModuleTaps:
         patches.around(Group, "backward", self._backward)
         patches.around(mx.mod.BaseModule, "fit", self._fit)
 
-    def _symbol_made(self, original: Callable, handle: int, args: Any, kwargs: Any, keys: list, values: list, *rest: Any) -> Any:
+    def _symbol_made(
+        self, original: Callable, handle: int, args: Any, kwargs: Any, keys: list, values: list, *rest: Any
+    ) -> Any:
         symbol = original(handle, args, kwargs, keys, values, *rest)
         if not self.watcher.inside and isinstance(symbol, sym.Symbol) and symbol.name:
             operator, node = sys._getframe(1).f_code.co_name, Node()
@@ -114,7 +118,9 @@ class ModuleTaps:
             if operator == "FullyConnected":
                 self.watcher.modes.weights_made()
             elif operator == "Dropout":
-                self.watcher.modes.dropout_made("mxnet", node, float(dict(zip(keys, values, strict=True)).get("p", 0.5)))
+                self.watcher.modes.dropout_made(
+                    "mxnet", node, float(dict(zip(keys, values, strict=True)).get("p", 0.5))
+                )
         return symbol
 
     def _fit(self, original: Callable, module: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -134,7 +140,10 @@ class ModuleTaps:
         """An executor that is reshaped for another batch size keeps these arrays' memory."""
         if (known := self.arguments.get(group)) is None:
             real = group.execs[0]
-            own = {name: Argument(real.arg_dict[name], real.grad_dict.get(name), group.grad_req[name]) for name in group.param_names}
+            own = {
+                name: Argument(real.arg_dict[name], real.grad_dict.get(name), group.grad_req[name])
+                for name in group.param_names
+            }
             known = self.arguments.set(group, own)
         return known
 
@@ -156,7 +165,12 @@ class ModuleTaps:
                     self._read(made, group, twin)
             if made and twin:
                 watcher.current = None
-                recorded(made, lambda: None, lambda _: twin.recording(group, self.parameters(group), training), watcher.findings)
+                recorded(
+                    made,
+                    lambda: None,
+                    lambda _: twin.recording(group, self.parameters(group), training),
+                    watcher.findings,
+                )
         if made:
             heads = watcher.end(made, group.get_outputs())
             if twin and training:
@@ -173,15 +187,21 @@ class ModuleTaps:
                 role = "other" if operator == "Embedding" else role_of(name, live.data.shape)
                 weight = watcher.weight(live, own, partial(Weight, name, role, live.data.shape))
                 weight.trainable, made.weights[weight] = live.grad_req != "null", live
-            watcher.operation(MXNET, HEADS[operator][1] if operator in HEADS else squash_of(operator, settings), [given], output)
+            watcher.operation(
+                MXNET, HEADS[operator][1] if operator in HEADS else squash_of(operator, settings), [given], output
+            )
             if operator == "Dropout":
                 call = DropoutCall(watcher.place_of(own), float(settings.get("p", 0.5)), array(given), array(output))
                 call.shared = tuple(np.ravel(ast.literal_eval(settings.get("axes", "()"))).astype(int).tolist())
                 watcher.modes.dropout_called("mxnet", made, call, own)
             elif operator == "BatchNorm" and settings.get("use_global_stats") not in ("True", "1"):
-                made.norms.append(NormCall(watcher.place_of(own), made.site.training, float(settings.get("momentum", 0.9))))
+                made.norms.append(
+                    NormCall(watcher.place_of(own), made.site.training, float(settings.get("momentum", 0.9)))
+                )
         for name, live in {} if twin else parameters.items():
-            made.weights[watcher.weight(live, made, partial(Weight, name, role_of(name, live.data.shape), live.data.shape))] = live
+            made.weights[
+                watcher.weight(live, made, partial(Weight, name, role_of(name, live.data.shape), live.data.shape))
+            ] = live
 
     def _read_losses(self, heads: list[Head], group: Group, twin: Twin) -> None:
         """An output operator is its own loss. Run alone, it shows the gradient that it will give."""

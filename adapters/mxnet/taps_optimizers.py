@@ -58,7 +58,9 @@ def rule_of(optimizer: mx.optimizer.Optimizer, index: Any) -> Rule:
     settings["weight_decay" if kind in ("AdaGrad", "AdaDelta") else "l2"] = optimizer._get_wd(index)
     if settings.get("centered"):
         settings["momentum"] = optimizer.gamma2
-    return Rule(kind="sgd" if kind == "NAG" else kind.lower(), nesterov=kind == "NAG" and optimizer.momentum > 0, **settings)
+    return Rule(
+        kind="sgd" if kind == "NAG" else kind.lower(), nesterov=kind == "NAG" and optimizer.momentum > 0, **settings
+    )
 
 
 class Modules(Protocol):
@@ -73,7 +75,9 @@ class OptimizerTaps:
         patches.before(mx.optimizer.Optimizer, "__init__", lambda optimizer, *_, **__: watcher.optimizer(optimizer))
         patches.around(gluon.Trainer, "_update", self._trainer)
         patches.around(mx.mod.Module, "update", self._module)
-        patches.before(gluon.utils, "clip_global_norm", lambda _, max_norm, *__, **___: watcher.clipped(Clip("norm", max_norm)))
+        patches.before(
+            gluon.utils, "clip_global_norm", lambda _, max_norm, *__, **___: watcher.clipped(Clip("norm", max_norm))
+        )
 
     def _trainer(self, original: Callable, trainer: gluon.Trainer, /, *args: Any, **kwargs: Any) -> None:
         def weights() -> dict:
@@ -107,7 +111,9 @@ class OptimizerTaps:
             changes = [self._change(optimizer, index, *found) for index, found in read.items()]
         watcher.update_ended(optimizer, lambda: _rate(optimizer), lambda: weights().values(), changes)
 
-    def _change(self, optimizer: Any, index: int, weight: Any, live: Any, before: Array, given: Array, state: dict) -> Change:
+    def _change(
+        self, optimizer: Any, index: int, weight: Any, live: Any, before: Array, given: Array, state: dict
+    ) -> Change:
         """Read after the update, as that advances the schedule first."""
         rule, gradient = rule_of(optimizer, index), given * np.float32(optimizer.rescale_grad)
         if limit := optimizer.clip_gradient:
@@ -119,7 +125,9 @@ class OptimizerTaps:
         rate = 1.0 if rule.kind == "adadelta" else optimizer._get_lr(index)
         earlier = optimizer._index_update_count.get(index, 1) - 1
         after = sample(array(live))
-        return Change(weight, live, rule, rate, earlier, before, gradient, state, after, 1 / optimizer.rescale_grad, given)
+        return Change(
+            weight, live, rule, rate, earlier, before, gradient, state, after, 1 / optimizer.rescale_grad, given
+        )
 
 
 def _rate(optimizer: Any) -> float:

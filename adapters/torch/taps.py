@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -106,7 +105,9 @@ class Taps:
         patches.set(nn.Module, "compile", lambda module, *_, **__: self._uncompiled(module) and None)
         for owner, fixes in ((torch, "torch"), (torch.random, "torch"), (torch.cuda, None)):
             seeds.tap(f"{owner.__name__}.manual_seed", owner, "manual_seed", fixes)
-        seeds.tap("torch.cuda.manual_seed_all", torch.cuda, "manual_seed_all", "torch" if torch.cuda.is_available() else None)
+        seeds.tap(
+            "torch.cuda.manual_seed_all", torch.cuda, "manual_seed_all", "torch" if torch.cuda.is_available() else None
+        )
         OptimizerTaps(watcher, patches, TORCH, lambda: self.operations.switch(False))
 
     def _untapped(self, original: Callable, /, *args: Any, **kwargs: Any) -> Any:
@@ -124,8 +125,8 @@ class Taps:
         self._wrap_forward(type(module))
 
     def _parameter_made(self, value: Any) -> None:
-        if value is not None and not self.watcher.inside:
-            self.watcher.modes.weights_made()
+        if value is not None:
+            self.watcher.weights_made()
 
     def _wrap_forward(self, kind: type) -> None:
         """For scripts that call model.forward(x)."""
@@ -136,7 +137,11 @@ class Taps:
                 self.patches.around(kind, "forward", self._forward)
 
     def _forward(self, original: Callable, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return original(module, *args, **kwargs) if self.watcher.is_busy else self._outermost(original, module, args, kwargs)
+        return (
+            original(module, *args, **kwargs)
+            if self.watcher.is_busy
+            else self._outermost(original, module, args, kwargs)
+        )
 
     def _dropout_made(self, original: Callable, layer: _DropoutNd, /, *args: Any, **kwargs: Any) -> None:
         original(layer, *args, **kwargs)
@@ -155,7 +160,11 @@ class Taps:
                 return original(module, *args, **kwargs)
             if watcher.current is not None:
                 return self._inner(original, module, args, kwargs)
-            return original(module, *args, **kwargs) if watcher.is_busy else self._outermost(original, module, args, kwargs)
+            return (
+                original(module, *args, **kwargs)
+                if watcher.is_busy
+                else self._outermost(original, module, args, kwargs)
+            )
 
         return call
 
@@ -205,7 +214,9 @@ class Taps:
                 self.operations.switch(False)
 
         with watcher.within():
-            result = recorded(made, followed, lambda once: record(model, once, list(tensors_in(inputs))), watcher.findings)
+            result = recorded(
+                made, followed, lambda once: record(model, once, list(tensors_in(inputs))), watcher.findings
+            )
         outputs = list(tensors_in(result))
         self._await_backward(made, outputs)
         for head, _, scores in watcher.end(made, outputs):
@@ -221,9 +232,13 @@ class Taps:
                 output.register_hook(lambda _: self.watcher.reach(made))
 
     def _inner(self, original: Callable, module: nn.Module, args: tuple, kwargs: dict) -> Any:
-        hides_dropout = isinstance(module, nn.MultiheadAttention) or (isinstance(module, nn.RNNBase) and module.num_layers > 1)
+        hides_dropout = isinstance(module, nn.MultiheadAttention) or (
+            isinstance(module, nn.RNNBase) and module.num_layers > 1
+        )
         if hides_dropout and module.dropout:
-            call = DropoutCall(self.watcher.place_of(module), module.dropout, on=module.training, neighbours=self._neighbours())
+            call = DropoutCall(
+                self.watcher.place_of(module), module.dropout, on=module.training, neighbours=self._neighbours()
+            )
             self.watcher.modes.dropout_called("torch", self.watcher.current, call, module)
         self.modules.append(module)
         try:
@@ -277,7 +292,9 @@ class Taps:
             is_unbatched = name != "dropout2d" and given.ndim == int(name[-2]) + 1
             shared = tuple(range(1 if is_unbatched else 2, given.ndim))
         place = places.here() if layer is None else self.watcher.place_of(layer)
-        call = DropoutCall(place, float(rate), given, array(result), DROPOUTS[name], shared, neighbours=self._neighbours())
+        call = DropoutCall(
+            place, float(rate), given, array(result), DROPOUTS[name], shared, neighbours=self._neighbours()
+        )
         call.unused = result
         self.watcher.modes.dropout_called("torch", made, call, layer)
 
@@ -327,4 +344,5 @@ def _take_delta(head: Head, gradient: Tensor) -> None:
 
 
 def _subclasses(kind: type) -> list[type]:
-    return [each for sub in kind.__subclasses__() for each in (sub, *_subclasses(sub))]
+    children: list[type] = kind.__subclasses__()
+    return [each for child in children for each in (child, *_subclasses(child))]

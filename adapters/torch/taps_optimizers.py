@@ -91,14 +91,18 @@ class OptimizerTaps:
     def _read(self, optimizer: torch.optim.Optimizer) -> None:
         if self.watcher.update_begins(optimizer):
             with self.watcher.guarded():
-                self.changes = [change for group in optimizer.param_groups for change in self._changes(optimizer, group)]
+                self.changes = [
+                    change for group in optimizer.param_groups for change in self._changes(optimizer, group)
+                ]
 
     def _changes(self, optimizer: torch.optim.Optimizer, group: dict) -> list[Change]:
         rule, changes = rule_of(optimizer, group), []
         for live in group["params"]:
             if (weight := self.watcher.weights.get(live)) and live.requires_grad:
                 held = optimizer.state.get(live, {})
-                state = {STATES[k]: sample(self.array(v)) for k, v in held.items() if k in STATES and isinstance(v, Tensor)}
+                state = {
+                    STATES[k]: sample(self.array(v)) for k, v in held.items() if k in STATES and isinstance(v, Tensor)
+                }
                 earlier, before = int(held.get("step", 0)), sample(self.array(live))
                 rate = float(group.get("lr") or 0) / (1 + earlier * group.get("lr_decay", 0))
                 gradient = None if live.grad is None else sample(self.array(live.grad))
@@ -113,5 +117,8 @@ class OptimizerTaps:
             changes = [change._replace(after=sample(self.array(change.live))) for change in changes]
         self.changes = None
         self.watcher.update_ended(
-            optimizer, lambda: float(groups[0].get("lr") or 0), lambda: (p for g in groups for p in g["params"]), changes
+            optimizer,
+            lambda: float(groups[0].get("lr") or 0),
+            lambda: (p for g in groups for p in g["params"]),
+            changes,
         )

@@ -46,7 +46,9 @@ def _tap(watcher: Watcher, patches: Patches, seeds: Seeds, framework: str) -> No
         from dropbench.adapters.mxnet.taps import Taps as MXNetTaps
 
         MXNetTaps(watcher, patches, seeds)
-    elif sys.modules["keras"].backend.backend() == "tensorflow" and not sys.modules["keras"].__version__.startswith("2"):
+    elif sys.modules["keras"].backend.backend() == "tensorflow" and not sys.modules["keras"].__version__.startswith(
+        "2"
+    ):
         from dropbench.adapters.keras.taps import Taps as KerasTaps
 
         KerasTaps(watcher, patches, seeds)
@@ -132,7 +134,7 @@ def _print_traceback(error: BaseException) -> None:
             print(error.code, file=sys.__stderr__)
         return
     shown = traceback.TracebackException.from_exception(error)
-    if not os.environ.get("DROPBENCH_RAISE"): shown.stack[:] = [frame for frame in shown.stack if not frame.filename.startswith(places.OURS)]
+    shown.stack[:] = [frame for frame in shown.stack if not frame.filename.startswith(places.OURS)]
     print("".join(shown.format()), end="", file=sys.__stderr__)
 
 

@@ -74,10 +74,33 @@ SOUND = {
     "tape": Case(TAPE),
     "callbacks": Case(fit("verbose=0)\nmodel.evaluate", CALLBACKS, OPTIMIZER, "Adam()")),
     "eager tape": Case(tape("@tf.function\n", "", *SUBCLASS, OPTIMIZER, "RMSprop()")),
-    "by hand": Case(tape(*VALUES, SOFTMAX, "1", f"criterion(y, {CALL})", f"tf.reduce_mean(tf.square(y - {CALL}[:, 0]))", OPTIMIZER, "Adagrad(0.01)")),
-    "regularized": Case(fit('"relu"', '"relu", kernel_regularizer="l2", kernel_constraint=keras.constraints.MaxNorm(1)', OPTIMIZER, "Nadam(clipnorm=0.05)")),
-    "batch norm and AdamW": Case(fit(*NORM, OPTIMIZER, "AdamW(keras.optimizers.schedules.CosineDecay(0.01, 21), global_clipnorm=0.5)")),
-    "binary": Case(fit(*BINARY, SOFTMAX, '1, "sigmoid"', LOSS, '"binary_crossentropy", metrics=["accuracy"], steps_per_execution=2')),
+    "by hand": Case(
+        tape(
+            *VALUES,
+            SOFTMAX,
+            "1",
+            f"criterion(y, {CALL})",
+            f"tf.reduce_mean(tf.square(y - {CALL}[:, 0]))",
+            OPTIMIZER,
+            "Adagrad(0.01)",
+        )
+    ),
+    "regularized": Case(
+        fit(
+            '"relu"',
+            '"relu", kernel_regularizer="l2", kernel_constraint=keras.constraints.MaxNorm(1)',
+            OPTIMIZER,
+            "Nadam(clipnorm=0.05)",
+        )
+    ),
+    "batch norm and AdamW": Case(
+        fit(*NORM, OPTIMIZER, "AdamW(keras.optimizers.schedules.CosineDecay(0.01, 21), global_clipnorm=0.5)")
+    ),
+    "binary": Case(
+        fit(
+            *BINARY, SOFTMAX, '1, "sigmoid"', LOSS, '"binary_crossentropy", metrics=["accuracy"], steps_per_execution=2'
+        )
+    ),
     "frozen": Case(fit('"relu"', '"relu", trainable=False', OPTIMIZER, "Adamax(gradient_accumulation_steps=2)")),
     "logits after softmax": Case(fit(LOSS, "keras.losses.SparseCategoricalCrossentropy(from_logits=True)")),
     "convolution": Case(fit('layers.Dense(32, activation="relu")(inputs)', CONVOLUTION)),
@@ -88,21 +111,51 @@ UNKNOWN = {
 }
 MISTAKEN = {
     "forced on": Case(fit(*SUBCLASS, "training=training", "training=True"), "dropout_always_on", "Dropout(0.4)"),
-    "scored in training mode": Case(tape("model(x_test)", "model(x_test, training=True)"), "dropout_on_at_inference", "scores ="),
+    "scored in training mode": Case(
+        tape("model(x_test)", "model(x_test, training=True)"), "dropout_on_at_inference", "scores ="
+    ),
     "no training flag": Case(tape(", training=True", ""), "dropout_off", "loss ="),
     "held off": Case(fit(*SUBCLASS, "training=training", "training=False"), "dropout_held_off", "Dropout(0.4)"),
-    "not connected": Case(fit("hidden = layers.Dropout", "dropped = layers.Dropout"), "dropout_never_called", "Dropout"),
-    "only TensorFlow is seeded": Case(fit("keras.utils.set_random_seed", "tf.random.set_seed"), "seed_misses_masks", "set_seed"),
+    "not connected": Case(
+        fit("hidden = layers.Dropout", "dropped = layers.Dropout"), "dropout_never_called", "Dropout"
+    ),
+    "only TensorFlow is seeded": Case(
+        fit("keras.utils.set_random_seed", "tf.random.set_seed"), "seed_misses_masks", "set_seed"
+    ),
     "raw scores": Case(fit(SOFTMAX, "3"), "scores_for_probabilities", "compile"),
     "one unit": Case(fit(*BINARY, "Dense(3,", "Dense(1,", LOSS, '"mse"'), "softmax_over_one_unit", "compile"),
-    "softmax twice": Case(tape(f"criterion(y, {CALL})", f"tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(y, {CALL}))"), "squashed_twice", "loss ="),
-    "swapped": Case(tape("SparseCategorical", "Categorical", f"y, {CALL}", f"{CALL}, tf.one_hot(y, 3)"), "loss_arguments_swapped", "loss ="),
-    "not reduced": Case(tape("SparseCategoricalCrossentropy()", "sparse_categorical_crossentropy", "0.1,", "0.001,"), "summed_loss", "tape.gradient"),
-    "some weights": Case(tape("model.trainable_variables", "model.trainable_variables[2:]"), "weights_not_in_optimizer", "optimizer ="),
+    "softmax twice": Case(
+        tape(f"criterion(y, {CALL})", f"tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(y, {CALL}))"),
+        "squashed_twice",
+        "loss =",
+    ),
+    "swapped": Case(
+        tape("SparseCategorical", "Categorical", f"y, {CALL}", f"{CALL}, tf.one_hot(y, 3)"),
+        "loss_arguments_swapped",
+        "loss =",
+    ),
+    "not reduced": Case(
+        tape("SparseCategoricalCrossentropy()", "sparse_categorical_crossentropy", "0.1,", "0.001,"),
+        "summed_loss",
+        "tape.gradient",
+    ),
+    "some weights": Case(
+        tape("model.trainable_variables", "model.trainable_variables[2:]"), "weights_not_in_optimizer", "optimizer ="
+    ),
     "one step an epoch": Case(fit("epochs=3", "epochs=3, steps_per_epoch=1"), "one_batch_per_epoch", "model.fit"),
-    "decay by batch": Case(fit("SGD(0.1", "SGD(keras.optimizers.schedules.ExponentialDecay(0.1, 1, 0.5)"), "schedule_per_batch", "optimizer ="),
-    "momentum": Case(fit(*NORM, "Normalization()", "Normalization(momentum=0.1)"), "batch_norm_momentum_reversed", "BatchNorm"),
-    "max-norm": Case(fit('"relu"', '"relu", kernel_constraint=keras.constraints.MaxNorm(1, axis=1)'), "max_norm_other_axis", "MaxNorm"),
+    "decay by batch": Case(
+        fit("SGD(0.1", "SGD(keras.optimizers.schedules.ExponentialDecay(0.1, 1, 0.5)"),
+        "schedule_per_batch",
+        "optimizer =",
+    ),
+    "momentum": Case(
+        fit(*NORM, "Normalization()", "Normalization(momentum=0.1)"), "batch_norm_momentum_reversed", "BatchNorm"
+    ),
+    "max-norm": Case(
+        fit('"relu"', '"relu", kernel_constraint=keras.constraints.MaxNorm(1, axis=1)'),
+        "max_norm_other_axis",
+        "MaxNorm",
+    ),
     "leak": Case(fit(*LEAK), "rows_leak", "evaluate"),
     "unscaled": Case(fit(*UNSCALED), "scaled_differently", "evaluate"),
 }

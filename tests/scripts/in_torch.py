@@ -37,7 +37,12 @@ for epoch in range(4):
 STEP = "        optimizer.step()\n"
 OPTIMIZER = "torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)"
 ONE_UNIT = "nn.Linear(32, 3)", "nn.Linear(32, 1)"
-NORM = "self.drop = ", "self.norm = nn.BatchNorm1d(32)\n        self.drop = ", "self.first(x)", "self.norm(self.first(x))"
+NORM = (
+    "self.drop = ",
+    "self.norm = nn.BatchNorm1d(32)\n        self.drop = ",
+    "self.first(x)",
+    "self.norm(self.first(x))",
+)
 PER_BATCH, PER_EPOCH = (STEP, STEP + "        scheduler.step()\n"), (STEP, STEP + "    scheduler.step()\n")
 
 
@@ -131,7 +136,14 @@ SOUND = {
     "full batch": Case(FULL_BATCH),
     "accumulation": Case(loop(*ACCUMULATES)),
     "convolution": Case(loop(*CONVOLUTION)),
-    "workers": Case(loop("shuffle=True", "shuffle=True, num_workers=1, multiprocessing_context='fork', drop_last=True", "range(4)", "range(2)")),
+    "workers": Case(
+        loop(
+            "shuffle=True",
+            "shuffle=True, num_workers=1, multiprocessing_context='fork', drop_last=True",
+            "range(4)",
+            "range(2)",
+        )
+    ),
     "batch norm and AdamW": Case(loop(*NORM, OPTIMIZER, "torch.optim.AdamW(model.parameters(), amsgrad=True)")),
     "steps by epoch": Case(loop(*scheduler("StepLR(optimizer, 1, 0.05)"), *PER_EPOCH)),
     "one cycle": Case(loop(*scheduler("OneCycleLR(optimizer, 0.1, total_steps=28)"), *PER_BATCH)),
@@ -140,12 +152,21 @@ SOUND = {
     "clipping values": Case(loop(STEP, "        nn.utils.clip_grad_value_(model.parameters(), 0.01)\n" + STEP)),
     "groups": Case(loop(OPTIMIZER, f"torch.optim.NAdam({GROUPS})")),
     "frozen": Case(loop("model = Net()", "model = Net()\nmodel.first.requires_grad_(False)")),
-    "loaded and left out": Case(loop("model = Net()", "model = Net()\nmodel.load_state_dict(Net().state_dict())", "model.param", "model.last.param")),
+    "loaded and left out": Case(
+        loop(
+            "model = Net()",
+            "model = Net()\nmodel.load_state_dict(Net().state_dict())",
+            "model.param",
+            "model.last.param",
+        )
+    ),
     "penalty": Case(loop("model(x), y)", "model(x), y) + 1e-3 * sum(p.square().sum() for p in model.parameters())")),
     "weights and smoothing": Case(loop("Loss()", "Loss(weight=torch.tensor([1.0, 2.0, 4.0]), label_smoothing=0.1)")),
     "class weights": Case(loop("Loss()", "Loss(weight=torch.tensor([1.0, 2.0, 4.0]))")),
     "sigmoid": Case(loop(*BINARY, *ONE_UNIT, "self.last(x)", "self.last(x).sigmoid()", "CrossEntropyLoss", "BCELoss")),
-    "huber": Case(loop(*VALUES, *ONE_UNIT, "model(x), y", "y, model(x)[:, 0]", "CrossEntropyLoss()", "HuberLoss(delta=2.0)")),
+    "huber": Case(
+        loop(*VALUES, *ONE_UNIT, "model(x), y", "y, model(x)[:, 0]", "CrossEntropyLoss()", "HuberLoss(delta=2.0)")
+    ),
     "summed": Case(loop("Loss()", "Loss(reduction='sum')", "lr=0.1", "lr=0.001")),
     "log-softmax twice": Case(loop("self.last(x)", "F.log_softmax(self.last(x), 1)")),
     "functional dropout": Case(loop("self.drop(x)", "F.dropout(x, self.drop.p, self.training)")),
@@ -153,7 +174,9 @@ SOUND = {
     "high rate": Case(loop("torch.manual_seed(0)", "keep = 0.2", "Dropout(0.3)", "Dropout(1 - keep)")),
     "max-norm": Case(loop(STEP, STEP + MAX_NORM.format(0))),
     "scores all rows too": Case(LOOP + "model(torch.tensor(X)), model(torch.tensor(x_train[:50]))\n"),
-    "cleared last": Case(loop("        optimizer.zero_grad()\n", "", STEP, STEP + "        optimizer.zero_grad(False)\n")),
+    "cleared last": Case(
+        loop("        optimizer.zero_grad()\n", "", STEP, STEP + "        optimizer.zero_grad(False)\n")
+    ),
     "scripted at the end": Case(LOOP + "torch.jit.script(model).save('model.pt')\ntorch.jit.load('model.pt')\n"),
 }
 UNKNOWN = {
@@ -164,44 +187,101 @@ UNKNOWN = {
 MISTAKEN = {
     "no eval": Case(loop("    model.eval()\n", ""), "dropout_on_at_inference", "scores ="),
     "no eval, with gradients": Case(edited(FULL_BATCH, "model.eval()\n", ""), "dropout_on_at_inference", "print("),
-    "a copy without eval": Case(LOOP + "copy = Net()\ncopy.load_state_dict(model.state_dict())\ncopy(torch.tensor(x_test))\n", "dropout_on_at_inference", "copy(torch"),
-    "functional dropout": Case(loop("        self.drop = nn.Dropout(0.3)\n", "", "self.drop(x)", "F.dropout(x, 0.3)"), "dropout_always_on", "F.dropout"),
+    "a copy without eval": Case(
+        LOOP + "copy = Net()\ncopy.load_state_dict(model.state_dict())\ncopy(torch.tensor(x_test))\n",
+        "dropout_on_at_inference",
+        "copy(torch",
+    ),
+    "functional dropout": Case(
+        loop("        self.drop = nn.Dropout(0.3)\n", "", "self.drop(x)", "F.dropout(x, 0.3)"),
+        "dropout_always_on",
+        "F.dropout",
+    ),
     "no train": Case(loop("    model.train()\n", ""), "dropout_off_after_evaluation", "loss ="),
     "eval throughout": Case(loop("model.train()", "model.eval()"), "dropout_off", "loss ="),
-    "keep probability": Case(loop("class Net", "keep_prob = 0.7\nclass Net", "(0.3)", "(keep_prob)"), "keep_probability", "nn.Dropout"),
+    "keep probability": Case(
+        loop("class Net", "keep_prob = 0.7\nclass Net", "(0.3)", "(keep_prob)"), "keep_probability", "nn.Dropout"
+    ),
     "never called": Case(loop("        x = self.drop(x)\n", ""), "dropout_never_called", "nn.Dropout"),
     "result unused": Case(loop("x = self.drop(x)", "self.drop(x)"), "dropout_result_unused", "nn.Dropout"),
-    "seeded each step": Case(loop("optimizer.zero_grad()", "optimizer.zero_grad(), torch.manual_seed(1)"), "masks_repeat", "nn.Dropout"),
+    "seeded each step": Case(
+        loop("optimizer.zero_grad()", "optimizer.zero_grad(), torch.manual_seed(1)"), "masks_repeat", "nn.Dropout"
+    ),
     "only NumPy is seeded": Case(loop("torch.manual_seed(0)", "np.random.seed(0)"), "seed_misses_masks", "random.seed"),
     "softmax twice": Case(loop("self.last(x)", "F.softmax(self.last(x), 1)"), "squashed_twice", "loss ="),
-    "sigmoid twice": Case(loop(*BINARY, *ONE_UNIT, "model(x), y", "model(x).sigmoid(), y", "CrossEntropy", "BCEWithLogits"), "squashed_twice", "loss ="),
-    "broadcast": Case(loop(*VALUES, *ONE_UNIT, "CrossEntropy", "MSE", "lr=0.1", "lr=0.01"), "broadcast_targets", "loss ="),
+    "sigmoid twice": Case(
+        loop(*BINARY, *ONE_UNIT, "model(x), y", "model(x).sigmoid(), y", "CrossEntropy", "BCEWithLogits"),
+        "squashed_twice",
+        "loss =",
+    ),
+    "broadcast": Case(
+        loop(*VALUES, *ONE_UNIT, "CrossEntropy", "MSE", "lr=0.1", "lr=0.01"), "broadcast_targets", "loss ="
+    ),
     "broadcast by hand": Case(edited(FULL_BATCH, ".squeeze()", ""), "broadcast_targets", "loss ="),
     "raw scores": Case(loop("CrossEntropy", "NLL"), "not_log_probabilities", "loss ="),
-    "one unit": Case(loop(*BINARY, *ONE_UNIT, "self.last(x)", "self.last(x).softmax(1)", "CrossEntropy", "BCE"), "softmax_over_one_unit", "loss ="),
-    "over rows": Case(loop("self.last(x)", "F.log_softmax(self.last(x), 0)", "CrossEntropy", "NLL"), "softmax_over_rows", "loss ="),
-    "swapped": Case(loop(*BINARY, *ONE_UNIT, "model(x), y", "y, model(x)", "CrossEntropy", "BCEWithLogits"), "loss_arguments_swapped", "loss ="),
+    "one unit": Case(
+        loop(*BINARY, *ONE_UNIT, "self.last(x)", "self.last(x).softmax(1)", "CrossEntropy", "BCE"),
+        "softmax_over_one_unit",
+        "loss =",
+    ),
+    "over rows": Case(
+        loop("self.last(x)", "F.log_softmax(self.last(x), 0)", "CrossEntropy", "NLL"), "softmax_over_rows", "loss ="
+    ),
+    "swapped": Case(
+        loop(*BINARY, *ONE_UNIT, "model(x), y", "y, model(x)", "CrossEntropy", "BCEWithLogits"),
+        "loss_arguments_swapped",
+        "loss =",
+    ),
     "divided twice": Case(loop("model(x), y)", "model(x), y) / len(x)"), "divided_twice", "backward"),
     "summed": Case(loop("Loss()", "Loss(reduction='sum')"), "summed_loss", "backward"),
     "never cleared": Case(loop("        optimizer.zero_grad()\n", ""), "gradients_never_cleared", "step()"),
     "cleared early": Case(loop(STEP, "        optimizer.zero_grad()\n" + STEP), "gradients_cleared_early", "step()"),
-    "cleared in accumulation": Case(loop(*ACCUMULATES, "        loss =", "        optimizer.zero_grad()\n        loss ="), "gradients_discarded", "step()"),
+    "cleared in accumulation": Case(
+        loop(*ACCUMULATES, "        loss =", "        optimizer.zero_grad()\n        loss ="),
+        "gradients_discarded",
+        "step()",
+    ),
     "no backward": Case(loop("loss.backward()", "loss.backward"), "no_backward", "step()"),
     "no step": Case(loop("optimizer.step()", "optimizer.step"), "no_update", "optimizer ="),
-    "layer in a list": Case(loop("nn.Linear(12, 32)", "[nn.Linear(12, 32)]", "self.first(x)", "self.first[0](x)"), "weights_not_in_optimizer", "optimizer ="),
-    "another model's optimizer": Case(loop("criterion =", "model = Net()\ncriterion ="), "weights_not_in_optimizer", "optimizer ="),
+    "layer in a list": Case(
+        loop("nn.Linear(12, 32)", "[nn.Linear(12, 32)]", "self.first(x)", "self.first[0](x)"),
+        "weights_not_in_optimizer",
+        "optimizer =",
+    ),
+    "another model's optimizer": Case(
+        loop("criterion =", "model = Net()\ncriterion ="), "weights_not_in_optimizer", "optimizer ="
+    ),
     "detached": Case(loop("self.drop(x)", "self.drop(x).detach()"), "no_gradient", "self.first ="),
     "break": Case(loop(STEP, STEP + "        break\n"), "one_batch_per_epoch", "break"),
-    "break under a log": Case(loop(STEP, STEP + "        if loss > 0:\n            break\n"), "one_batch_per_epoch", "in loader"),
-    "update after the loop": Case(loop("        loss.backward()\n" + STEP, "    loss.backward()\n    optimizer.step()\n"), "one_batch_per_epoch", "backward"),
-    "steps by batch": Case(loop(*scheduler("StepLR(optimizer, 2, 0.1)"), *PER_BATCH), "schedule_per_batch", "scheduler.step"),
-    "cosine by batch": Case(loop(*scheduler("CosineAnnealingLR(optimizer, 4)"), *PER_BATCH), "schedule_per_batch", "scheduler.step"),
-    "one cycle by epoch": Case(loop(*scheduler("OneCycleLR(optimizer, 0.1, total_steps=28)"), *PER_EPOCH), "schedule_per_epoch", "scheduler.step"),
+    "break under a log": Case(
+        loop(STEP, STEP + "        if loss > 0:\n            break\n"), "one_batch_per_epoch", "in loader"
+    ),
+    "update after the loop": Case(
+        loop("        loss.backward()\n" + STEP, "    loss.backward()\n    optimizer.step()\n"),
+        "one_batch_per_epoch",
+        "backward",
+    ),
+    "steps by batch": Case(
+        loop(*scheduler("StepLR(optimizer, 2, 0.1)"), *PER_BATCH), "schedule_per_batch", "scheduler.step"
+    ),
+    "cosine by batch": Case(
+        loop(*scheduler("CosineAnnealingLR(optimizer, 4)"), *PER_BATCH), "schedule_per_batch", "scheduler.step"
+    ),
+    "one cycle by epoch": Case(
+        loop(*scheduler("OneCycleLR(optimizer, 0.1, total_steps=28)"), *PER_EPOCH),
+        "schedule_per_epoch",
+        "scheduler.step",
+    ),
     "momentum": Case(loop(*NORM, "1d(32)", "1d(32, momentum=0.99)"), "batch_norm_momentum_reversed", "BatchNorm1d"),
     "max-norm": Case(loop(STEP, STEP + MAX_NORM.format(1)), "max_norm_other_axis", "optimizer ="),
     "leak": Case(loop(*LEAK), "rows_leak", "scores ="),
     "no split": Case(loop("X[:200], X[200:], Y[:200]", "X, X[200:], Y"), "rows_leak", "scores ="),
     "unscaled": Case(loop(*UNSCALED), "scaled_differently", "scores ="),
-    "beside an unknown layer": Case(loop("F.relu(", "torch.sin(", "    model.eval()\n", ""), "dropout_on_at_inference", "scores =", ("layer_outputs",)),
+    "beside an unknown layer": Case(
+        loop("F.relu(", "torch.sin(", "    model.eval()\n", ""),
+        "dropout_on_at_inference",
+        "scores =",
+        ("layer_outputs",),
+    ),
 }
 SEEDED = [loop(*NORM) + "weights = [each.numpy() for each in model.state_dict().values()]\n"]

@@ -31,7 +31,7 @@ KERAS = f"""{DATA}\
 import keras
 from keras import layers
 keras.utils.set_random_seed(0)
-model = keras.Sequential([keras.Input((64,)), layers.Dense(32, "relu"), layers.Dropout(0.2), layers.Dense(10, "softmax")])
+model = keras.Sequential([layers.Dense(32, "relu"), layers.Dropout(0.2), layers.Dense(10, "softmax")])
 model.compile(keras.optimizers.Adam(0.005), "sparse_categorical_crossentropy")
 model.fit(x_train, y_train, batch_size=32, epochs=8, verbose=0)
 model.evaluate(x_test, y_test, verbose=0)
@@ -96,8 +96,12 @@ PAIRS = {
 XAVIER = "for layer in model[::3]:\n    nn.init.xavier_uniform_(layer.weight), nn.init.zeros_(layer.bias)\n"
 GROUPS = "[dict(params=[model[0].weight], weight_decay=0.002), dict(params=list(model.parameters())[1:])]"
 EQUAL = {
-    "keras": edited(KERAS, "Adam(0.005)", "SGD(0.05, 0.9)", '"relu"', '"relu", kernel_regularizer=keras.regularizers.L2(0.001)'),
-    "torch": edited(TORCH, "optimizer =", XAVIER + "optimizer =", "Adam(model.parameters(), lr=0.005)", f"SGD({GROUPS}, 0.05, 0.9)"),
+    "keras": edited(
+        KERAS, "Adam(0.005)", "SGD(0.05, 0.9)", '"relu"', '"relu", kernel_regularizer=keras.regularizers.L2(0.001)'
+    ),
+    "torch": edited(
+        TORCH, "optimizer =", XAVIER + "optimizer =", "Adam(model.parameters(), lr=0.005)", f"SGD({GROUPS}, 0.05, 0.9)"
+    ),
     "mxnet": edited(
         GLUON,
         *('"adam", dict(learning_rate=0.005)', '"sgd", dict(learning_rate=0.05, momentum=0.9, wd=0.002)'),

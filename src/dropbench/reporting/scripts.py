@@ -34,11 +34,18 @@ def _soundness(results: Results, script: str) -> Answer:
     failed, skipped = (checks[checks.status == status] for status in ("fail", "skipped"))
     mistakes, stopped = failed[failed.check != "job"], failed[failed.check == "job"]
     if len(mistakes):
-        details = [f"{row.where}: {sentence(row.cause)}" if row.where else sentence(row.cause) for row in failed.itertuples()]
+        details = [
+            f"{row.where}: {sentence(row.cause)}" if row.where else sentence(row.cause) for row in failed.itertuples()
+        ]
         return Answer(question, "bad", f"No: it has {counted(len(mistakes), 'mistake')}.", details)
     if len(stopped):
         row = next(stopped.itertuples())
-        return Answer(question, "bad", "Unknown: it did not run to its end.", [sentence(row.cause + (f" ({row.where})" if row.where else ""))])
+        return Answer(
+            question,
+            "bad",
+            "Unknown: it did not run to its end.",
+            [sentence(row.cause + (f" ({row.where})" if row.where else ""))],
+        )
     held = listed(name.replace("_", " ") for name in checks.check[(checks.status == "pass") & (checks.check != "job")])
     details = [f"What holds: {held}."] if held else []
     if len(skipped):
@@ -74,10 +81,15 @@ def _difference(results: Results) -> Answer:
         counts = "The recipes are the same, as far as they could be read."
     tone: Any = "good" if results.ok else "bad"
     if found["obstacle"]:
-        return Answer(question, tone, counts, [sentence(f"no effect could be measured, as {found['obstacle']}")] if len(table) else [])
+        return Answer(
+            question,
+            tone,
+            counts,
+            [sentence(f"no effect could be measured, as {found['obstacle']}")] if len(table) else [],
+        )
     metric, scores = found["metric"], found.get("scores", found["retrained"])
     gap, unit = scores[1] - scores[0], "in R²" if metric == "r2" else "points"
-    together, low, high = found["together"]
+    _, low, high = found["together"]
     is_chance = abs(gap) <= 2.5 * found["spread"] + 1 / found["rows"] if "scores" in found else low <= 0 <= high
     size, side = _amount(abs(gap), metric), "lower" if gap < 0 else "higher"
     lead = f"{b} scores {size} {side} {unit}." if metric == "r2" else f"{b} scores {size} {unit} {side}."
@@ -112,21 +124,35 @@ def _remainder(table: pd.DataFrame, found: dict, gap: float, is_chance: bool) ->
     text += f" of {_amount(gap, metric)}"
     if abs(gap - together) <= slack:
         return [f"{text}, and all together to {_amount(together, metric)}, so they act on one another."]
-    return [f"{text}. Something that dropbench does not see, or the shorter retraining, makes the rest." if found["share"] < 1 else f"{text}. Something that dropbench does not see makes the rest."]
+    return [
+        f"{text}. Something that dropbench does not see, or the shorter retraining, makes the rest."
+        if found["share"] < 1
+        else f"{text}. Something that dropbench does not see makes the rest."
+    ]
 
 
 def recipe_table(results: Results) -> list[list[str]]:
     """The first row is the header."""
     if len(results.manifest.scripts) > 1 and len(table := results.differences):
-        is_r2 = any(stored["gap"].get("metric") == "r2" for _, stored in results.stored.of_kind("verify", "gap") if stored)
+        is_r2 = any(
+            stored["gap"].get("metric") == "r2" for _, stored in results.stored.of_kind("verify", "gap") if stored
+        )
         factor, digits = (1, 3) if is_r2 else (100, 1)
 
         def effect(row: Any) -> str:
-            numbers = [] if pd.isna(row.effect) else [f"{factor * n:+.{digits}f}" for n in (row.effect, row.low, row.high)]
+            numbers = (
+                [] if pd.isna(row.effect) else [f"{factor * n:+.{digits}f}" for n in (row.effect, row.low, row.high)]
+            )
             return "{} ({} to {})".format(*numbers) if numbers else "not measured"
 
-        rows = [[row.setting, row.a, row.b, effect(row), row.edit + (f" ({row.where})" if row.where else "")] for row in table.itertuples()]
-        return [["setting", *results.manifest.scripts, "effect on R²" if is_r2 else "effect, points", "to match"], *rows]
+        rows = [
+            [row.setting, row.a, row.b, effect(row), row.edit + (f" ({row.where})" if row.where else "")]
+            for row in table.itertuples()
+        ]
+        return [
+            ["setting", *results.manifest.scripts, "effect on R²" if is_r2 else "effect, points", "to match"],
+            *rows,
+        ]
     recipe = results.recipe
     if recipe.empty:
         return [["recipe", "found"], ["none", "no model was trained"]]

@@ -20,7 +20,6 @@ from dropbench.scripts.recipe import Watched
 from dropbench.scripts.wording import recipe_table
 
 
-
 def verify_script(*scripts: Any, **given: Any) -> Results:
     if len(scripts) > 1:
         raise UsageError("verify takes one script and nothing else; give the script's own arguments after --")
@@ -77,14 +76,20 @@ def _without_folders(argument: Any) -> str:
     """An argument may be a path or an address."""
     flag, equals, value = str(argument).rpartition("=")
     is_private = "://" in str(argument) or value.startswith(("/", "~"))
-    return (flag + equals if flag.startswith("-") else "") + value.rstrip("/").rpartition("/")[2] if is_private else str(argument)
+    return (
+        (flag + equals if flag.startswith("-") else "") + value.rstrip("/").rpartition("/")[2]
+        if is_private
+        else str(argument)
+    )
 
 
 def manifest_for(command: str, labels: list[str]) -> store.Manifest:
     """A job for each script, and with two a third that holds the second against the first."""
     subjects = [(label, label) for label in labels] + [(" ".join(labels), label) for label in labels[1:]]
     jobs = [
-        store.JobEntry(key=hashlib.sha256(os.fsencode(name)).hexdigest()[:24], kind="verify", experiment=label, reusable=False)
+        store.JobEntry(
+            key=hashlib.sha256(os.fsencode(name)).hexdigest()[:24], kind="verify", experiment=label, reusable=False
+        )
         for name, label in subjects
     ]
     kind: store.Kind = "scripts" if len(labels) > 1 else "script"
@@ -99,13 +104,17 @@ def _watch(script: Path, folder: Path, options: ScriptOptions, keep_rows: bool) 
     with suppress(OSError):
         saved.rmdir()
         return watched
-    return watched.replace(notes=[*watched.notes, f"What {script.name} saved is in the result folder, under {saved.name}."])
+    return watched.replace(
+        notes=[*watched.notes, f"What {script.name} saved is in the result folder, under {saved.name}."]
+    )
 
 
 def finish(folder: Path, manifest: store.Manifest, found: list[Watched]) -> Results:
     jobs, outcomes = [], []
     for job, watched in zip(manifest.jobs, found, strict=False):
-        jobs.append(job.replace(framework=watched.recipes[0].framework if watched.recipes else next(iter(watched.versions), "")))
+        jobs.append(
+            job.replace(framework=watched.recipes[0].framework if watched.recipes else next(iter(watched.versions), ""))
+        )
         outcomes.append({"checks": watched.checks, "recipe": recipe_table(job.experiment, watched.recipes)})
     notes = [note for watched in found for note in watched.notes]
     if len(found) > 1:

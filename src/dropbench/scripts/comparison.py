@@ -11,9 +11,9 @@ from dropbench.judge.findings import Check, skipped
 from dropbench.network import Array
 from dropbench.scripts import networks, wording
 from dropbench.scripts.differences import Difference, differences, normalized
+from dropbench.scripts.losses import Goal, row_scores
 from dropbench.scripts.recipe import Recipe, Rows, Spread, Watched
 from dropbench.scripts.retraining import Setup, retrained, schedule_of
-from dropbench.scripts.losses import Goal, row_scores
 from dropbench.scripts.rules import FORMULAS
 from dropbench.study.statistics import Interval, Scores, effect
 
@@ -30,10 +30,16 @@ class Measured(NamedTuple):
 
 def compared(labels: list[str], found: list[Watched]) -> tuple[dict[str, Any], list[str]]:
     """The comparison's outcome, as it is stored, and its notes."""
-    if not all(each.recipes for each in found) or any(each.check == "job" and each.status == "fail" for w in found for each in w.checks):
+    if not all(each.recipes for each in found) or any(
+        each.check == "job" and each.status == "fail" for w in found for each in w.checks
+    ):
         cause = "the recipes cannot be compared, as a script did not train to its end"
         return {"checks": [skipped("same_recipe", cause)], "differences": {"columns": COLUMNS, "rows": []}}, []
-    notes = [f"{label} trains {len(each.recipes)} models; the one with the most updates is compared." for label, each in zip(labels, found, strict=True) if len(each.recipes) > 1]
+    notes = [
+        f"{label} trains {len(each.recipes)} models; the one with the most updates is compared."
+        for label, each in zip(labels, found, strict=True)
+        if len(each.recipes) > 1
+    ]
     a = normalized(found[0].recipes[0], found[0].recipes[0])
     b = normalized(found[1].recipes[0], a)
     if a.rule.kind != b.rule.kind:
@@ -44,8 +50,22 @@ def compared(labels: list[str], found: list[Watched]) -> tuple[dict[str, Any], l
     measured = Measured([None] * len(listed), {"obstacle": obstacle})
     if not obstacle and rows[0] and rows[1]:
         measured = _measure(_setups([a, b], [rows[0], rows[1]]), [rows[0], rows[1]], listed)
-    pairs = sorted(zip(listed, measured.effects, strict=True), key=lambda pair: -abs(pair[1].estimate) if pair[1] else 1)
-    table = [[each.topic, each.a, each.b, *(found[:3] if found else [None] * 3), each.setting, _verdict(found), each.edit, each.where] for each, found in pairs]
+    pairs = sorted(
+        zip(listed, measured.effects, strict=True), key=lambda pair: -abs(pair[1].estimate) if pair[1] else 1
+    )
+    table = [
+        [
+            each.topic,
+            each.a,
+            each.b,
+            *(found[:3] if found else [None] * 3),
+            each.setting,
+            _verdict(found),
+            each.edit,
+            each.where,
+        ]
+        for each, found in pairs
+    ]
     check = Check(check="same_recipe", status="pass")
     if pairs:
         first, more = pairs[0][0], f", and differs in {len(pairs) - 1} more" if pairs[1:] else ""
@@ -86,16 +106,25 @@ def _data(a: Recipe, b: Recipe, one: Rows | None, other: Rows | None, notes: lis
     def difference(setting: str, edit: str, texts: tuple[str, str] | None = None) -> Difference:
         return Difference("data", setting, *(texts or (told(a), told(b))), edit, swap, b.lines.get("batches", ""))
 
-    is_scaled_otherwise = a.inputs and b.inputs and not _is_alike(a.inputs, b.inputs, a.network and b.network and networks.input_shape(a.network) != networks.input_shape(b.network))
     relation = _relation(a, b, one, other) if one and other else ""
-    if relation == "scaled" or (is_scaled_otherwise and relation not in ("same", "relabelled")):
-        yield difference("scale of the inputs", f"scale the inputs as the first script does, to {wording.spread_text(a.inputs)}" if a.inputs else "")
-    elif a.batches.rows and b.batches.rows and a.batches.rows != b.batches.rows and "dropped" not in (a.batches.last, b.batches.last):
-        yield difference("training rows", f"train on the same {a.batches.rows:,} rows")
-    elif relation == "relabelled" or (one and other and relation != "same" and one.y.shape[1:] == other.y.shape[1:] and not _is_alike(Spread.of(one.y), Spread.of(other.y))):
-        yield difference("targets", "give each row the target that the first script gives it", ("as given", "other targets"))
-    elif one and other and one.scored_x is not None and other.scored_x is not None and not _is_alike(*(spreads := [Spread.of(each) for each in (one.scored_x, other.scored_x)]), True):
-        yield difference("scale of the scored rows", "scale the scored rows as the first script does", (wording.spread_text(spreads[0]), wording.spread_text(spreads[1])))
+    has_other_layout = bool(
+        a.network and b.network and networks.input_shape(a.network) != networks.input_shape(b.network)
+    )
+    is_unlike = a.inputs and b.inputs and not _is_alike(a.inputs, b.inputs, has_other_layout)
+    counts = [recipe.batches.rows for recipe in (a, b)]
+    targets = [
+        Spread.of(each.y) for each in (one, other) if one and other and each and one.y.shape[1:] == other.y.shape[1:]
+    ]
+    scored = [Spread.of(each.scored_x) for each in (one, other) if each and each.scored_x is not None]
+    if a.inputs and (relation == "scaled" or (is_unlike and relation in ("", "other"))):
+        yield difference("scale of the inputs", f"scale the inputs to {wording.spread_text(a.inputs)}")
+    elif all(counts) and counts[0] != counts[1]:
+        yield difference("training rows", f"train on the same {counts[0]:,} rows")
+    elif relation == "relabelled" or (targets and relation != "same" and not _is_alike(targets[0], targets[1])):
+        yield difference("targets", "give each row the target that the first script gives it", ("as given", "others"))
+    elif len(scored) == 2 and not _is_alike(scored[0], scored[1], has_other_layout):
+        texts = wording.spread_text(scored[0]), wording.spread_text(scored[1])
+        yield difference("scale of the scored rows", f"scale the scored rows to {texts[0]}", texts)
     elif relation == "other":
         notes.append("The scripts train on different rows, which are alike in number and scale.")
 
@@ -106,26 +135,37 @@ def _relation(a: Recipe, b: Recipe, one: Rows, other: Rows) -> str:
         return ""
     tables = [one.x, networks.in_layout(other.x, b.network, a.network) if a.network and b.network else other.x]
     columns = [np.sort(each[:, :: -(-each.shape[1] // 64)].astype(float), 0) for each in tables]
-    if np.allclose(*columns, rtol=1e-4, atol=1e-5 * np.abs(columns[0]).max()):
+    if np.allclose(columns[0], columns[1], rtol=1e-4, atol=1e-5 * np.abs(columns[0]).max()):
         if one.y.shape != other.y.shape:
             return "same"
-        moments = [x.astype(float).T @ y.reshape(len(y), -1)[:, :64] for x, y in zip(tables, (one.y, other.y), strict=True)]
-        return "same" if np.allclose(*moments, rtol=1e-3, atol=1e-3 * np.abs(moments[0]).max()) else "relabelled"
+        moments = [
+            x.astype(float).T @ y.reshape(len(y), -1)[:, :64] for x, y in zip(tables, (one.y, other.y), strict=True)
+        ]
+        return (
+            "same"
+            if np.allclose(moments[0], moments[1], rtol=1e-3, atol=1e-3 * np.abs(moments[0]).max())
+            else "relabelled"
+        )
     standard = [(each - each.mean(0)) / (each.std(0) + 1e-30) for each in columns]
-    return "scaled" if np.allclose(*standard, atol=1e-3) else "other"
+    return "scaled" if np.allclose(standard[0], standard[1], atol=1e-3) else "other"
 
 
-def _is_alike(one: Spread, other: Spread, in_any_order: Any = False) -> bool:
+def _is_alike(one: Spread, other: Spread, in_any_order: bool = False) -> bool:
     """Whether two samples could be of the same rows, going by the typical column."""
     if one.means.shape != other.means.shape:
         return False
-    means, deviations = ([np.sort(getattr(each, name)) if in_any_order else getattr(each, name) for each in (one, other)] for name in ("means", "deviations"))
+    means, deviations = (
+        [np.sort(getattr(each, name)) if in_any_order else getattr(each, name) for each in (one, other)]
+        for name in ("means", "deviations")
+    )
     error, varying = np.sqrt(1 / one.rows + 1 / other.rows), np.minimum(*deviations) > 0
     if not varying.any():
         return True
     shifts = np.abs(means[0] - means[1])[varying] / np.maximum(*deviations)[varying]
     ratios = np.abs(np.log(deviations[0][varying] / deviations[1][varying]))
-    return bool(shifts.max() < 0.5 + 6 * error and np.median(shifts) < 4 * error and np.median(ratios) < 0.1 + 4 * error)
+    return bool(
+        shifts.max() < 0.5 + 6 * error and np.median(shifts) < 4 * error and np.median(ratios) < 0.1 + 4 * error
+    )
 
 
 def _goal(recipes: list[Recipe], rows: list[Rows]) -> Goal:
@@ -160,7 +200,9 @@ def _setups(recipes: list[Recipe], rows: list[Rows]) -> list[Setup]:
         epochs = recipe.batches.epochs or recipe.batches.updates * recipe.batches.size / len(own.x)
         first = [own.first_weights[name] for name in network.shapes]
         trains = (epochs, wording.peak_rate(recipe), schedule_of(recipe), first, goal)
-        setups.append(Setup(recipe, network, recipe.loss, *trains, x, y, test_x, test_y, len(own.x) == recipe.batches.rows))
+        setups.append(
+            Setup(recipe, network, recipe.loss, *trains, x, y, test_x, test_y, len(own.x) == recipe.batches.rows)
+        )
     return setups
 
 
@@ -181,7 +223,13 @@ def _plan(setups: list[Setup]) -> tuple[int, float, float]:
     a, b = setups[:2]
     for repeats in REPEATS:
         (scoring, own), (_, theirs) = _seconds(a, repeats), _seconds(b, repeats)
-        training = theirs + sum(own * each.updates * each.size / (a.updates * a.size) if each.size > a.size else own * each.updates / a.updates for each in setups if each is not b)
+        training = theirs + sum(
+            own * each.updates * each.size / (a.updates * a.size)
+            if each.size > a.size
+            else own * each.updates / a.updates
+            for each in setups
+            if each is not b
+        )
         scoring *= len(setups)
         if training + scoring <= CORE_SECONDS:
             return repeats, 1.0, training + scoring
@@ -207,7 +255,11 @@ def _effect(after: Array, before: Array, is_paired: bool, comparisons: int) -> I
 
 def _measure(pair: list[Setup], rows: list[Rows], listed: list[Difference]) -> Measured:
     a, b = pair
-    summary: dict[str, Any] = {"metric": "r2" if a.goal == "values" else "accuracy", "rows": len(a.test_y), "obstacle": ""}
+    summary: dict[str, Any] = {
+        "metric": "r2" if a.goal == "values" else "accuracy",
+        "rows": len(a.test_y),
+        "obstacle": "",
+    }
     own = [
         float(row_scores(setup.goal, setup.loss, each.scored_outputs, _labels(setup.goal, each.scored_y)).mean())
         for setup, each in zip(pair, rows, strict=True)
@@ -222,7 +274,9 @@ def _measure(pair: list[Setup], rows: list[Rows], listed: list[Difference]) -> M
     def against_the_first(setup: Setup, found: Array, comparisons: int) -> Interval:
         return _effect(found, base, np.array_equal(setup.test_y, a.test_y), comparisons)
 
-    found = {id(setup): against_the_first(setup, each, len(variants)) for setup, each in zip(variants, scores, strict=True)}
+    found = {
+        id(setup): against_the_first(setup, each, len(variants)) for setup, each in zip(variants, scores, strict=True)
+    }
     summary |= {"retrained": [float(base.mean()), float(whole.mean())], "repeats": repeats, "share": share}
     summary["together"] = list(against_the_first(b, whole, 1)[:3])
     summary["spread"] = float(np.hypot(base.mean(1).std(ddof=1), whole.mean(1).std(ddof=1)))  # of one run's gap

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from dropbench.network import Array
 from dropbench.scripts import data, epochs, rows, shadowing
 from dropbench.scripts.data import Overlap
 from dropbench.scripts.epochs import Batches
@@ -25,7 +24,8 @@ MOST_RECIPES = 50
 
 def conclude(watcher: Watcher, seeds: Seeds, is_whole: bool, failure: tuple[str, Place] | None = None) -> Watched:
     """`is_whole` says that the script ran to its end. If it crashed or hung, `failure` says how."""
-    findings, recipes, kept = watcher.findings, [], None
+    findings, kept = watcher.findings, None
+    recipes: list[Recipe] = []
     trained = sorted((each for each in watcher.learners if each.updates), key=lambda each: -each.updates)
     with watcher.guarded():
         if failure:
@@ -95,7 +95,9 @@ def _named(weights: list[Weight]) -> str:
     return f"{names}{more} (made at {weights[0].place})" if weights[0].place.line else names + more
 
 
-def _check_learner(watcher: Watcher, learner: Learner, trained: list[Learner], is_whole: bool) -> tuple[Batches, list[Overlap]]:
+def _check_learner(
+    watcher: Watcher, learner: Learner, trained: list[Learner], is_whole: bool
+) -> tuple[Batches, list[Overlap]]:
     findings, batches = watcher.findings, epochs.batches_of(learner)
     epochs.check_epochs(learner, batches, findings)
     if learner.source in watcher.spent_sources and learner.updates <= (learner.source.batches or 0):
@@ -114,9 +116,8 @@ def _check_learner(watcher: Watcher, learner: Learner, trained: list[Learner], i
         findings.gap("inference_dropout", "the script was ended before it scored the model", fix="give it more --steps")
     if not learner.shadowed:
         findings.gap("updates", "none of a model's updates could be shadowed", place)
-    elif not findings.faults:
-        if not learner.losses and not learner.feeds:
-            findings.gap("loss", "the loss is not one that dropbench knows", learner.places.get("loss", place))
+    elif not (findings.faults or learner.losses or learner.feeds):
+        findings.gap("loss", "the loss is not one that dropbench knows", learner.places.get("loss", place))
     shadowing.conclude(learner, findings)
     if learner.changed_elsewhere:
         findings.note(f"{place}: the script changes the model's weights outside the optimizer.")
@@ -184,15 +185,20 @@ def _use_of(weight: Weight, name: str) -> WeightUse:
     }
     if weight.rule is None or not (weight.had_gradient or not weight.used):
         return WeightUse(name=name, trained=False, **same)
-    decay = {"l2": weight.rule.l2 + weight.l2, "weight_decay": weight.rule.weight_decay}
-    return WeightUse(name=name, rate_share=float(f"{weight.rate_share:.4g}"), **decay, **same)
+    same |= {"l2": weight.rule.l2 + weight.l2, "weight_decay": weight.rule.weight_decay}
+    return WeightUse(name=name, rate_share=float(f"{weight.rate_share:.4g}"), **same)
 
 
 def _dropout_use(index: int, learner: Learner, learning: list[Site]) -> DropoutUse:
     call = learner.dropouts[index]
 
     def on_at(sites: list[Site]) -> list[bool]:
-        return [bool(each.on) for site in sites for each in site.dropouts if (each.place, each.depth) == (call.place, call.depth)]
+        return [
+            bool(each.on)
+            for site in sites
+            for each in site.dropouts
+            if (each.place, each.depth) == (call.place, call.depth)
+        ]
 
     states = on_at(learning)
     return DropoutUse(
@@ -213,7 +219,9 @@ def _loss_of(learner: Learner) -> Loss | None:
     if not loss.class_weights:
         return loss
     largest = max(loss.class_weights.values())
-    return loss.replace(class_weights={k: round(weight / largest, 3) for k, weight in sorted(loss.class_weights.items())})
+    return loss.replace(
+        class_weights={k: round(weight / largest, 3) for k, weight in sorted(loss.class_weights.items())}
+    )
 
 
 def _rows(learner: Learner, recipe: Recipe, scorings: list[Overlap]) -> Rows | None:
@@ -223,8 +231,8 @@ def _rows(learner: Learner, recipe: Recipe, scorings: list[Overlap]) -> Rows | N
     x, y = (np.concatenate(part)[: recipe.batches.rows] for part in zip(*gathered, strict=True))
     found = Rows(x=x, y=y, first_weights=learner.network.first_weights if learner.network else {})
     held_out = [each for each in scorings if each.seen < each.rows / 2 and each.rows >= data.FEWEST_ROWS]
-    for each in sorted(reversed(held_out), key=lambda each: -(each.scoring.step or learner.updates)):
-        if each.scoring.kept and (scored := rows.labelled_scoring(learner, each.site, each.scoring, recipe.loss, y)):
-            if scored[0].shape[1] == x.shape[1]:
-                return found.replace(**dict(zip(("scored_x", "scored_y", "scored_outputs"), scored, strict=True)))
+    for each in sorted(held_out, key=lambda each: each.scoring.step or learner.updates)[::-1]:
+        scored = each.scoring.kept and rows.labelled_scoring(learner, each.site, each.scoring, recipe.loss, y)
+        if scored and scored[0].shape[1] == x.shape[1]:
+            return found.replace(scored_x=scored[0], scored_y=scored[1], scored_outputs=scored[2])
     return found

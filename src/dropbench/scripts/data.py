@@ -51,7 +51,9 @@ def check_held_out(learner: Learner, batches: Batches, found: list[Overlap], fin
     if not found or by_chance > 0.9:
         return
     findings.hold("held_out_rows")
-    has_held_out = any(each.seen <= by_chance * each.rows or (each.seen < each.rows and not each.mixed) for each in found)
+    has_held_out = any(
+        each.seen <= by_chance * each.rows or (each.seen < each.rows and not each.mixed) for each in found
+    )
     for each in found:
         share = each.seen / each.rows
         if share <= by_chance or each.seen < 5:
@@ -94,8 +96,8 @@ def scaled_differently(one: Array, other: Array) -> bool:
     pooled = np.log(np.sum(spreads[1] ** 2) / np.sum(spreads[0] ** 2)) / 2
     limit = np.log(SPREAD) + 2 / np.sqrt(min(len(one), len(other)) * min(varying.sum(), 4))
     shifts = np.abs(one.mean(0, dtype=float) - other.mean(0, dtype=float))[varying] / np.maximum(*spreads)[varying]
-    is_wider = min(abs(np.median(ratios)), abs(pooled)) > limit
-    return bool(is_wider or np.median(np.abs(ratios)) > 2 * limit and abs(pooled) > limit or np.median(shifts) > SHIFT)
+    is_wider = abs(np.median(ratios)) > limit or np.median(np.abs(ratios)) > 2 * limit
+    return bool((is_wider and abs(pooled) > limit) or np.median(shifts) > SHIFT)
 
 
 def _is_a_grid(scoring: Scoring) -> bool:

@@ -15,7 +15,9 @@ from dropbench.scripts.retraining import Setup
 from dropbench.scripts.rules import Rule
 
 Swap = Callable[[Setup, Setup], Setup]  # the first, with this one thing as the second has it
-NEGLIGIBLE_EPSILON = 1e-6  # up to this, its side of Adam's bias correction, which no script can choose, is no difference
+NEGLIGIBLE_EPSILON = (
+    1e-6  # up to this, its side of Adam's bias correction, which no script can choose, is no difference
+)
 FORMS = {"epsilon", "epsilon_outside", "rate_outside"}
 SHUFFLE = {"torch": "the DataLoader", "keras": "fit", "mxnet": "the DataLoader or NDArrayIter"}
 LAST_BATCH = {
@@ -68,7 +70,9 @@ def counterparts(a: Recipe, b: Recipe) -> list[WeightUse]:
 
 def with_weights_of(a: Recipe, b: Recipe, *fields: str) -> Recipe:
     pairs = zip(a.weights, counterparts(a, b), strict=True)
-    return a.replace(weights=tuple(own.replace(**{name: getattr(other, name) for name in fields}) for own, other in pairs))
+    return a.replace(
+        weights=tuple(own.replace(**{name: getattr(other, name) for name in fields}) for own, other in pairs)
+    )
 
 
 def of_weights(*fields: str) -> Swap:
@@ -87,7 +91,9 @@ def normalized(recipe: Recipe, other: Recipe) -> Recipe:
     factor = recipe.scale / other.scale
     if not close(wording.peak_rate(recipe) * factor, wording.peak_rate(other)):
         return recipe
-    shrunk = (each.replace(**{k: getattr(each, k) / factor for k in ("l2", "l1", "weight_decay")}) for each in recipe.weights)
+    shrunk = (
+        each.replace(**{k: getattr(each, k) / factor for k in ("l2", "l1", "weight_decay")}) for each in recipe.weights
+    )
     rates = tuple((start, rate * factor) for start, rate in recipe.rates)
     return recipe.replace(scale=other.scale, rates=rates, weights=tuple(shrunk))
 
@@ -97,10 +103,15 @@ def differences(a: Recipe, b: Recipe) -> list[Difference]:
     finders = (_layers, _dropout, _loss, _optimizer, _schedule, _regularization, _init, _batches)
     found = [each for finder in finders for each in finder(a, b)]
     fallback = {"schedule": "optimizer", "regularization": "optimizer"}
-    return [each._replace(where=each.where or b.lines.get(each.topic) or b.lines.get(fallback.get(each.topic, ""), "")) for each in found]
+    return [
+        each._replace(where=each.where or b.lines.get(each.topic) or b.lines.get(fallback.get(each.topic, ""), ""))
+        for each in found
+    ]
 
 
-def _told(topic: str, setting: str, text: Callable[[Recipe], str], a: Recipe, b: Recipe, edit: str, swap: Swap | None) -> Difference:
+def _told(
+    topic: str, setting: str, text: Callable[[Recipe], str], a: Recipe, b: Recipe, edit: str, swap: Swap | None
+) -> Difference:
     return Difference(topic, setting, text(a), text(b), edit.replace("{}", text(a)), swap)
 
 
@@ -116,7 +127,7 @@ def _whole_network(a: Setup, b: Setup) -> Setup:
     own = ("trained", "rate_share", "l2", "l1", "weight_decay", "max_norm", "max_norm_reversed")
     recipe = a.recipe.replace(weights=with_weights_of(b.recipe, a.recipe, *own).weights, network=b.recipe.network)
     network = networks.with_dropouts(b.network, b.recipe.dropouts, a.recipe.dropouts)
-    rows = {name: networks.in_layout(getattr(a, name), a.network, b.network) for name in ("x", "test_x")}
+    rows: dict = {name: networks.in_layout(getattr(a, name), a.network, b.network) for name in ("x", "test_x")}
     if a.network.inputs != b.network.inputs:
         rows = {name: getattr(b, name) for name in ("x", "y", "test_x", "test_y")}
     loss = a.loss if a.network.widths[-1] == b.network.widths[-1] else b.loss
@@ -133,7 +144,9 @@ def _layers(a: Recipe, b: Recipe) -> Iterator[Difference]:
             yield whole
         return
     one, other = ([each.layers[place] for place in networks.core(each)] for each in (a.network, b.network))
-    if networks.wiring(a.network) != networks.wiring(b.network) or networks.sizes(a.network) != networks.sizes(b.network):
+    if networks.wiring(a.network) != networks.wiring(b.network) or networks.sizes(a.network) != networks.sizes(
+        b.network
+    ):
         yield whole
         return
     changed: dict[tuple, list[int]] = {}
@@ -151,9 +164,13 @@ def _layers(a: Recipe, b: Recipe) -> Iterator[Difference]:
 def _of_layers(ranks: list[int], name: str) -> Swap:
     def swap(a: Setup, b: Setup) -> Setup:
         others = {}
-        for place, theirs in ((networks.core(a.network)[r], b.network.layers[networks.core(b.network)[r]]) for r in ranks):
+        for place, theirs in (
+            (networks.core(a.network)[r], b.network.layers[networks.core(b.network)[r]]) for r in ranks
+        ):
             own = a.network.layers[place]
-            kept = {key: value for key, value in own if key in networks.BESIDE_THE_POINT & type(theirs).model_fields.keys()}
+            kept = {
+                key: value for key, value in own if key in networks.BESIDE_THE_POINT & type(theirs).model_fields.keys()
+            }
             others[place] = theirs.replace(**kept) if name == "kind" else own.replace(**{name: getattr(theirs, name)})
         try:
             return replace(a, network=a.network.swapped(others))
@@ -165,17 +182,26 @@ def _of_layers(ranks: list[int], name: str) -> Swap:
 
 def _dropout(a: Recipe, b: Recipe) -> Iterator[Difference]:
     def swap_rates(a: Setup, b: Setup) -> Setup:
-        if [networks.settings(a.network.layers[i]) for i in networks.core(a.network)] == [networks.settings(b.network.layers[i]) for i in networks.core(b.network)] and networks.input_shape(a.network) == networks.input_shape(b.network):
+        if [networks.settings(a.network.layers[i]) for i in networks.core(a.network)] == [
+            networks.settings(b.network.layers[i]) for i in networks.core(b.network)
+        ] and networks.input_shape(a.network) == networks.input_shape(b.network):
             network = b.network
         else:
             network = networks.with_dropouts(a.network, a.recipe.dropouts, b.recipe.dropouts)
         modes = a.recipe.dropouts[0].model_dump(include={"in_training", "at_inference"}) if a.recipe.dropouts else {}
-        return replace(a, network=network, recipe=a.recipe.replace(dropouts=tuple(each.replace(**modes) for each in b.recipe.dropouts)))
+        return replace(
+            a,
+            network=network,
+            recipe=a.recipe.replace(dropouts=tuple(each.replace(**modes) for each in b.recipe.dropouts)),
+        )
 
     def swap_mode(name: str) -> Swap:
         def swap(a: Setup, b: Setup) -> Setup:
             theirs = [getattr(each, name) for each in b.recipe.dropouts]
-            uses = (each.replace(**{name: theirs[min(index, len(theirs) - 1)]}) for index, each in enumerate(a.recipe.dropouts))
+            uses = (
+                each.replace(**{name: theirs[min(index, len(theirs) - 1)]})
+                for index, each in enumerate(a.recipe.dropouts)
+            )
             return replace(a, recipe=a.recipe.replace(dropouts=tuple(uses)))
 
         return swap
@@ -192,16 +218,30 @@ def _dropout(a: Recipe, b: Recipe) -> Iterator[Difference]:
             edit += ": the rate is the share to drop, not the keep probability"
         yield Difference("dropout", "dropout rate", texts[0], texts[1], edit, swap_rates, where)
     elif layouts[0] != layouts[1]:
-        yield Difference("dropout", "dropout", texts[0], texts[1], f"use dropout of {texts[0]}" if a.dropouts else "remove the dropout", swap_rates, where)
+        yield Difference(
+            "dropout",
+            "dropout",
+            texts[0],
+            texts[1],
+            f"use dropout of {texts[0]}" if a.dropouts else "remove the dropout",
+            swap_rates,
+            where,
+        )
     elif a.network and b.network and networks.wiring(a.network) == networks.wiring(b.network):
         positions = [networks.dropout_positions(network) for network in (a.network, b.network)]
         if positions[0] != positions[1]:
             texts = [wording.layers_text(recipe, with_dropout=True) for recipe in (a, b)]
-            yield Difference("dropout", "dropout's place", texts[0], texts[1], f"order the layers {texts[0]}", swap_rates, where)
+            yield Difference(
+                "dropout", "dropout's place", texts[0], texts[1], f"order the layers {texts[0]}", swap_rates, where
+            )
     for name, setting in (("in_training", "dropout in training"), ("at_inference", "dropout at inference")):
-        modes = [" and ".join(sorted({wording.MODES[getattr(each, name)] for each in recipe.dropouts})) for recipe in (a, b)]
+        modes = [
+            " and ".join(sorted({wording.MODES[getattr(each, name)] for each in recipe.dropouts})) for recipe in (a, b)
+        ]
         if all(modes) and modes[0] != modes[1]:
-            yield Difference("dropout", setting, modes[0], modes[1], f"have {setting} {modes[0]}", swap_mode(name), where)
+            yield Difference(
+                "dropout", setting, modes[0], modes[1], f"have {setting} {modes[0]}", swap_mode(name), where
+            )
 
 
 def _loss(a: Recipe, b: Recipe) -> Iterator[Difference]:
@@ -225,28 +265,70 @@ def _optimizer(a: Recipe, b: Recipe) -> Iterator[Difference]:
         def text(recipe: Recipe) -> str:
             return f"{wording.optimizer_text(recipe)}, at a rate of {wording.peak_rate(recipe):.4g}"
 
-        yield _told("optimizer", "optimizer", text, a, b, "use {}", lambda a, b: replace(of_recipe("rule")(a, b), rate=b.rate))
+        yield _told(
+            "optimizer", "optimizer", text, a, b, "use {}", lambda a, b: replace(of_recipe("rule")(a, b), rate=b.rate)
+        )
     else:
         if not same_rate:
-            yield _told("optimizer", "learning rate", lambda each: f"{wording.peak_rate(each):.4g}", a, b, "set the learning rate to {}", of_setup("rate"))
+            yield _told(
+                "optimizer",
+                "learning rate",
+                lambda each: f"{wording.peak_rate(each):.4g}",
+                a,
+                b,
+                "set the learning rate to {}",
+                of_setup("rate"),
+            )
         for name in (name for name in Rule.model_fields if name not in {"kind", *FORMS}):
             if not close(getattr(one, name), getattr(other, name), 1e-6):
-                texts = [f"{getattr(rule, name):g}" if type(getattr(rule, name)) is float else wording.MODES[getattr(rule, name)] for rule in (one, other)]
+                texts = [
+                    f"{getattr(rule, name):g}"
+                    if type(getattr(rule, name)) is float
+                    else wording.MODES[getattr(rule, name)]
+                    for rule in (one, other)
+                ]
                 setting = f"{wording.optimizer_name(a)}'s {name.replace('_', ' ')}"
-                yield Difference("optimizer", setting, texts[0], texts[1], f"set {setting} to {texts[0]}", of_part("rule", name))
-        is_alike = one.epsilon_outside == other.epsilon_outside or (one.kind.endswith(("adam", "adamax")) and one.epsilon <= NEGLIGIBLE_EPSILON)
+                yield Difference(
+                    "optimizer", setting, texts[0], texts[1], f"set {setting} to {texts[0]}", of_part("rule", name)
+                )
+        is_alike = one.epsilon_outside == other.epsilon_outside or (
+            one.kind.endswith(("adam", "adamax")) and one.epsilon <= NEGLIGIBLE_EPSILON
+        )
         if one.epsilon and not (close(one.epsilon, other.epsilon) and is_alike):
             swap = of_part("rule", "epsilon", "epsilon_outside")
-            yield _told("optimizer", f"{wording.optimizer_name(a)}'s ε", wording.epsilon_text, a, b, _epsilon_edit(one, other), swap)
+            yield _told(
+                "optimizer",
+                f"{wording.optimizer_name(a)}'s ε",
+                wording.epsilon_text,
+                a,
+                b,
+                _epsilon_edit(one, other),
+                swap,
+            )
         if one.momentum and other.momentum and one.rate_outside != other.rate_outside and len(a.rates) > 1:
             edit = "the two forms agree only at a constant rate; rescale the velocity whenever the rate changes"
-            yield _told("optimizer", "momentum's form", wording.momentum_form_text, a, b, edit, of_part("rule", "rate_outside"))
+            yield _told(
+                "optimizer", "momentum's form", wording.momentum_form_text, a, b, edit, of_part("rule", "rate_outside")
+            )
     if a.clip != b.clip:
-        yield _told("optimizer", "clipping", wording.clip_text, a, b, "clip {}" if a.clip else "do not clip", of_recipe("clip"))
+        yield _told(
+            "optimizer", "clipping", wording.clip_text, a, b, "clip {}" if a.clip else "do not clip", of_recipe("clip")
+        )
     if a.gradients != b.gradients:
         edit = "clear the gradients once in each step, before the backward pass"
-        yield _told("optimizer", "gradients", lambda each: each.gradients.replace("_", " "), a, b, edit, of_recipe("gradients"))
-    yield from _by_weight("optimizer", "trained weights", ("trained", "rate_share"), wording.group_text, "all at the full rate", a, b, "train {}")
+        yield _told(
+            "optimizer", "gradients", lambda each: each.gradients.replace("_", " "), a, b, edit, of_recipe("gradients")
+        )
+    yield from _by_weight(
+        "optimizer",
+        "trained weights",
+        ("trained", "rate_share"),
+        wording.group_text,
+        "all at the full rate",
+        a,
+        b,
+        "train {}",
+    )
 
 
 def _epsilon_edit(one: Rule, other: Rule) -> str:
@@ -255,13 +337,24 @@ def _epsilon_edit(one: Rule, other: Rule) -> str:
     return f"set ε to {one.epsilon**2 if one.epsilon_outside else one.epsilon**0.5:.2g}, which comes closest"
 
 
-def _by_weight(topic: str, setting: str, fields: tuple[str, ...], text: Callable[[WeightUse], str], nothing: str, a: Recipe, b: Recipe, edit: str) -> Iterator[Difference]:
+def _by_weight(
+    topic: str,
+    setting: str,
+    fields: tuple[str, ...],
+    text: Callable[[WeightUse], str],
+    nothing: str,
+    a: Recipe,
+    b: Recipe,
+    edit: str,
+) -> Iterator[Difference]:
     def differs(own: Any, other: Any) -> bool:
         return not close(own, other, 0.02) if isinstance(own, float) else own != other
 
     pairs = [*zip(a.weights, counterparts(a, b), strict=True), *zip(b.weights, counterparts(b, a), strict=True)]
     if any(differs(getattr(own, name), getattr(other, name)) for own, other in pairs for name in fields):
-        yield _told(topic, setting, lambda recipe: wording.by_role(recipe, text, nothing), a, b, edit, of_weights(*fields))
+        yield _told(
+            topic, setting, lambda recipe: wording.by_role(recipe, text, nothing), a, b, edit, of_weights(*fields)
+        )
 
 
 def _schedule(a: Recipe, b: Recipe) -> Iterator[Difference]:
@@ -271,7 +364,10 @@ def _schedule(a: Recipe, b: Recipe) -> Iterator[Difference]:
         at = np.unique(np.linspace(0, min(a.batches.updates, b.batches.updates / stretch) - 1, 500).astype(int))
         slack = np.where(at > 250, at // 100 + 64, 0 if stretch == 1 else 1)  # later rates are noted less often
         own = rate_curve(list(a.rates), at) / (wording.peak_rate(a) or 1)
-        near = [rate_curve(list(b.rates), (at + shift * slack) * stretch) / (wording.peak_rate(b) or 1) for shift in (-1, 0, 1)]
+        near = [
+            rate_curve(list(b.rates), (at + shift * slack) * stretch) / (wording.peak_rate(b) or 1)
+            for shift in (-1, 0, 1)
+        ]
         return bool(np.all((own >= np.min(near, 0) * 0.999 - 1e-6) & (own <= np.max(near, 0) * 1.001 + 1e-6)))
 
     by_epoch = b.batches.per_epoch / a.batches.per_epoch if a.batches.per_epoch and b.batches.per_epoch else 1
@@ -282,15 +378,33 @@ def _schedule(a: Recipe, b: Recipe) -> Iterator[Difference]:
 
 def _regularization(a: Recipe, b: Recipe) -> Iterator[Difference]:
     l2 = max(weight.l2 for weight in a.weights)
-    how = {"torch": f"weight_decay={l2:g} in Adam or SGD", "keras": f"L2({l2 / 2:g})", "mxnet": f"wd={l2:g}"}[b.framework]
-    edit = "use {}" + (f", which is {how}" if l2 else "") if any(map(wording.decay_text, a.weights)) else "remove the decay"
-    yield from _by_weight("regularization", "weight decay", ("l2", "l1", "weight_decay"), wording.decay_text, "none", a, b, edit)
+    how = {"torch": f"weight_decay={l2:g} in Adam or SGD", "keras": f"L2({l2 / 2:g})", "mxnet": f"wd={l2:g}"}[
+        b.framework
+    ]
+    edit = (
+        "use {}" + (f", which is {how}" if l2 else "")
+        if any(map(wording.decay_text, a.weights))
+        else "remove the decay"
+    )
+    yield from _by_weight(
+        "regularization", "weight decay", ("l2", "l1", "weight_decay"), wording.decay_text, "none", a, b, edit
+    )
     limits = ("max_norm", "max_norm_reversed", "constraint")
-    for found in _by_weight("regularization", "limit on the weights", limits, wording.limit_text, "none", a, b, "set the limits to {}"):
+    for found in _by_weight(
+        "regularization", "limit on the weights", limits, wording.limit_text, "none", a, b, "set the limits to {}"
+    ):
         yield found._replace(swap=None) if any(weight.constraint for weight in (*a.weights, *b.weights)) else found
     if a.changed_elsewhere != b.changed_elsewhere:
         edit = "make the same changes to the weights between updates"
-        yield _told("regularization", "change to the weights outside the optimizer", lambda each: "some" if each.changed_elsewhere else "none", a, b, edit, None)
+        yield _told(
+            "regularization",
+            "change to the weights outside the optimizer",
+            lambda each: "some" if each.changed_elsewhere else "none",
+            a,
+            b,
+            edit,
+            None,
+        )
 
 
 def is_same_distribution(one: Array, other: Array) -> bool:
@@ -311,8 +425,12 @@ def _init(a: Recipe, b: Recipe) -> Iterator[Difference]:
         first = [theirs.reshape(own.shape) for own, theirs in zip(a.first, b.first, strict=True)]
         return replace(of_weights("loaded")(a, b), first=first)
 
-    if has_same_weights(a, b) and not all(is_same_distribution(x.first, y.first) for x, y in zip(a.weights, b.weights, strict=True)):
-        yield _told("init", "first weights", lambda each: wording.by_role(each, wording.first_text), a, b, "start from {}", swap)
+    if has_same_weights(a, b) and not all(
+        is_same_distribution(x.first, y.first) for x, y in zip(a.weights, b.weights, strict=True)
+    ):
+        yield _told(
+            "init", "first weights", lambda each: wording.by_role(each, wording.first_text), a, b, "start from {}", swap
+        )
 
 
 def _in_their_order(a: Setup, b: Setup) -> Setup:
@@ -329,12 +447,28 @@ def _in_their_order(a: Setup, b: Setup) -> Setup:
 def _batches(a: Recipe, b: Recipe) -> Iterator[Difference]:
     one, other = a.batches, b.batches
     if one.size != other.size and not one.per_epoch == other.per_epoch == 1:
-        yield _told("batches", "batch size", lambda each: f"{each.batches.size:,}", a, b, "use batches of {} rows", of_part("batches", "size", "per_epoch"))
+        yield _told(
+            "batches",
+            "batch size",
+            lambda each: f"{each.batches.size:,}",
+            a,
+            b,
+            "use batches of {} rows",
+            of_part("batches", "size", "per_epoch"),
+        )
     if None not in (one.shuffled, other.shuffled) and one.shuffled != other.shuffled:
         edit = f"pass shuffle={one.shuffled} to {SHUFFLE[b.framework]}"
         yield _told("batches", "order of the rows", wording.order_text, a, b, edit, _in_their_order)
     if one.last and other.last and one.last != other.last:
-        yield _told("batches", "short last batch", lambda each: wording.LAST_BATCH[each.batches.last or ""], a, b, LAST_BATCH[one.last], of_part("batches", "last"))
+        yield _told(
+            "batches",
+            "short last batch",
+            lambda each: wording.LAST_BATCH[each.batches.last or ""],
+            a,
+            b,
+            LAST_BATCH[one.last],
+            of_part("batches", "last"),
+        )
     by_epochs = one.epochs and other.epochs
     if one.updates != other.updates and not (by_epochs and close(one.epochs, other.epochs)):
         yield _told("batches", "length of training", wording.length_text, a, b, "train for {}", of_setup("epochs"))

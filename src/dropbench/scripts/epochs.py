@@ -10,7 +10,6 @@ from dropbench.scripts import places
 from dropbench.scripts.mistakes import Findings
 from dropbench.scripts.records import Learner, Scheduler
 
-
 EXACT_RATES = 2000  # updates, after which a change of the rate may be noted late
 
 
@@ -67,9 +66,9 @@ def _epoch_by_repeats(steps: list[Array]) -> tuple[int | None, bool]:
     for index in range(1, len(steps)):
         seen = first[which[starts[index] : starts[index + 1]]] < starts[index]
         is_last_new = first.max() < starts[index + 1]
-        if is_last_new and 0 < seen.sum() < len(seen) and np.array_equal(seen, np.sort(seen)):
-            if starts[index + 1] - len(first) == seen.sum():
-                return index + 1, True
+        ends_in_old_rows = 0 < seen.sum() < len(seen) and np.array_equal(seen, np.sort(seen))
+        if is_last_new and ends_in_old_rows and starts[index + 1] - len(first) == seen.sum():
+            return index + 1, True
         if seen.mean() >= 0.5 and np.mean(first < starts[index]) > 1 - len(seen) / len(first) - 1e-9:
             # Rows that are drawn at random repeat long before the last of them has come.
             return (index if starts[index] < 1.5 * len(first) else max(1, round(len(first) / len(seen)))), False
@@ -93,15 +92,21 @@ def check_epochs(learner: Learner, batches: Batches, findings: Findings) -> None
             return
     if len(learning) != 1 or learner.furthest:
         return
-    place, loops = next(((each, loops) for each in learning[0].stack if (loops := places.loops_around(each))), (None, []))
+    place, loops = next(
+        ((each, loops) for each in learning[0].stack if (loops := places.loops_around(each))), (None, [])
+    )
     if place and (line := places.ends_after_one_round(loops[0])):
         findings.fault("one_batch_per_epoch", framework, place._replace(line=line), why="the loop ends after one batch")
     elif source and (source.batches or 0) > 2 and learner.updates > 1 and "next(" not in source.place.source:
         why = f"the loop ends after the first of {source.batches:,} batches"
-        findings.fault("one_batch_per_epoch", framework, source.place if source.place.line else learning[0].place, why=why)
+        findings.fault(
+            "one_batch_per_epoch", framework, source.place if source.place.line else learning[0].place, why=why
+        )
 
 
-def check_schedule(learner: Learner, batches: Batches, schedulers: list[Scheduler], is_cut: bool, findings: Findings) -> None:
+def check_schedule(
+    learner: Learner, batches: Batches, schedulers: list[Scheduler], is_cut: bool, findings: Findings
+) -> None:
     framework, per_epoch, epochs = learner.framework.name, batches.per_epoch, batches.epochs
     own = [each for each in schedulers if learner in each.optimizer.learners]
     place = learner.places.get("schedule") or learner.places.get("optimizer", places.Place())

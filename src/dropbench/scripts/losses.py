@@ -112,7 +112,11 @@ class Fit(NamedTuple):
 
 FORMS = [
     *(Loss(kind=kind) for kind in ("cross_entropy", "binary", "squared", "absolute")),
-    *(Loss(kind=kind, squash=name) for kind in ("cross_entropy", "binary", "squared") for name in ("softmax", "sigmoid")),
+    *(
+        Loss(kind=kind, squash=name)
+        for kind in ("cross_entropy", "binary", "squared")
+        for name in ("softmax", "sigmoid")
+    ),
     Loss(kind="absolute", squash="sigmoid"),
     Loss(kind="huber"),
     *(Loss(kind=kind, broadcast=True) for kind in ("squared", "binary")),
@@ -192,6 +196,8 @@ def _fit(head: Head, loss: Loss, target: Array, call: LossCall | None, weighing:
     if weights is None or np.size(weights) != len(scores):
         return None
     weights = np.nan_to_num(np.ravel(weights))
+    if weights.min() < -TOLERANCE * weights.max():
+        return None
     expected *= weights[:, None]
     usable = _is_unsaturated(scores)
     if usable.sum() < 2 or (loss.task == "regression" and not loss.squash):
@@ -204,9 +210,14 @@ def _fit(head: Head, loss: Loss, target: Array, call: LossCall | None, weighing:
     error = np.abs(delta - factor * expected)[usable].max() / (TOLERANCE * largest + noise)
     if not error <= 1 or largest < 20 * noise:
         return None
-    found: dict = {"smoothing": _smoothing_in(targets, loss.task), "row_weights": weighing not in (_unweighted, _by_class)}
+    found: dict = {
+        "smoothing": _smoothing_in(targets, loss.task),
+        "row_weights": weighing not in (_unweighted, _by_class),
+    }
     if weighing is _by_class:
-        found["class_weights"] = dict(zip(classes_of(targets).tolist(), (weights / weights.mean()).tolist(), strict=True))
+        found["class_weights"] = dict(
+            zip(classes_of(targets).tolist(), (weights / weights.mean()).tolist(), strict=True)
+        )
     rows_each = len(scores) / len(head.scores)  # a sequence has a loss at each of its steps
     return Fit(loss.replace(**found), float(factor * weights.mean() * rows_each), float(error), targets)
 

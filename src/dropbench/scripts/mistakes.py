@@ -297,7 +297,7 @@ class Findings:
     def fault(self, name: str, /, framework: str, place: Place, step: int | None = None, **figures: Any) -> None:
         mistake = MISTAKES[name]
         fix = mistake.fix if isinstance(mistake.fix, str) else mistake.fix[framework]
-        texts = {"cause": mistake.cause.format(**figures), "fix": fix.format(**figures), "where": str(place)}
+        texts: dict = {"cause": mistake.cause.format(**figures), "fix": fix.format(**figures), "where": str(place)}
         subject = f"mistake {len(self.faults) + 1}"
         self.faults.setdefault(
             (name, place), Check(check=mistake.check, status="fail", subject=subject, step=step, cause_id=name, **texts)
@@ -305,7 +305,17 @@ class Findings:
 
     def gap(self, check: str, cause: str, place: Place | None = None, fix: str = "") -> None:
         subject = f"gap {len(self.gaps) + 1}"
-        self.add(Check(check=check, status="skipped", cause=cause, cause_id="not_run", fix=fix, where=str(place or ""), subject=subject))
+        self.add(
+            Check(
+                check=check,
+                status="skipped",
+                cause=cause,
+                cause_id="not_run",
+                fix=fix,
+                where=str(place or ""),
+                subject=subject,
+            )
+        )
 
     def failure(self, cause: str, place: Place) -> None:
         self.add(Check(check="job", status="fail", cause=cause, where=str(place)))

@@ -100,7 +100,8 @@ class Modes:
         masks.dropped += int(dropped.sum())
         masks.drawn += int(known.sum())
         if len(masks.kept) < MASKS and made.site.differentiable:
-            masks.kept.append((made.learner, made.step, *(np.ravel(each)[:MASK_VALUES].copy() for each in (dropped, known))))
+            dropped, known = (np.ravel(each)[:MASK_VALUES].copy() for each in (dropped, known))
+            masks.kept.append((made.learner, made.step, dropped, known))
 
     def pass_ended(self, made: Pass, outputs: list[Live]) -> None:
         for call in made.dropouts:
@@ -128,7 +129,9 @@ class Modes:
                 self.findings.fault("dropout_held_off", framework, call.place, step)
             else:
                 was_on = any(each.learns and each.training for each in learner.sites)
-                self.findings.fault("dropout_off_after_evaluation" if was_on else "dropout_off", framework, site.place, step)
+                self.findings.fault(
+                    "dropout_off_after_evaluation" if was_on else "dropout_off", framework, site.place, step
+                )
         for norm in made.norms:
             if norm.on and norm.momentum is not None and 0 < norm.momentum <= 0.2 + 1e-6:
                 self.findings.fault("batch_norm_momentum_reversed", framework, norm.place, step, momentum=norm.momentum)
@@ -182,15 +185,15 @@ class Modes:
 
 
 def _repeats(kept: list[tuple[Learner, int, Array, Array]], rate: float) -> Iterable[float]:
-    """How surprising it is that values which one step dropped are dropped again: for each pair, and for all in a row."""
+    """How surprising it is that dropped values are dropped again: for each pair of steps, and for all in a row."""
     in_a_row, last = np.zeros(2), None
     for (one, step, earlier, _), (other, later_step, dropped, known) in combinations(kept, 2):
         if one is other and step != later_step and earlier.shape == known.shape:
             counts = np.array([np.count_nonzero(earlier & dropped), np.count_nonzero(earlier & known)])
-            yield float(surprise(*counts, rate))
+            yield float(surprise(counts[0], counts[1], rate))
             if last is not earlier:
                 in_a_row, last = in_a_row + counts, earlier
-    yield float(surprise(*in_a_row, rate))
+    yield float(surprise(in_a_row[0], in_a_row[1], rate))
 
 
 def _is_optional(made: Made) -> bool:

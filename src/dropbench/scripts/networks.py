@@ -17,7 +17,11 @@ COMMUTING = ("relu", "leaky_relu")  # dropout does the same before and after the
 def core(network: Model) -> list[int]:
     """The layers that compute. From random first weights, the order of a flattened layer's values is all one."""
     layers = enumerate(network.layers)
-    return [i for i, layer in layers if i not in network.noise and (layer.kind == "pad" or not isinstance(layer, Arrangement))]
+    return [
+        i
+        for i, layer in layers
+        if i not in network.noise and (layer.kind == "pad" or not isinstance(layer, Arrangement))
+    ]
 
 
 def settings(layer: Operation) -> dict[str, Any]:
@@ -59,7 +63,8 @@ def with_dropouts(network: Model, old: Sequence[DropoutUse], new: Sequence[Dropo
     if [(each.kind, each.depth, each.shared) for each in old] == [(each.kind, each.depth, each.shared) for each in new]:
         pairs = zip(network.noise.items(), new, strict=False)
         return network.swapped({index: layer.replace(**_rate(use)) for (index, layer), use in pairs})
-    plain, layers, depth = network.without_dropout({})[0], [], 0
+    plain, depth = network.without_dropout({})[0], 0
+    layers: list[Operation] = []
     for index, layer in enumerate(plain.layers):
         if _is_weighted(plain, index):
             for use in (each for each in new if each.depth == depth):
@@ -73,6 +78,11 @@ def with_dropouts(network: Model, old: Sequence[DropoutUse], new: Sequence[Dropo
     for use in (each for each in new if each.depth >= depth):
         layers.append(operation({"kind": use.kind} | _rate(use)))
     return plain.replace(layers=layers, outputs=() if layers[-1] is not layer else plain.outputs)
+
+
+def switched_off(layer: Operation) -> Operation:
+    """One of dropout's family that leaves its input as it is."""
+    return layer.replace(stddev=0.0) if layer.kind == "gaussian_noise" else layer.replace(rate=0.0)
 
 
 def input_shape(network: Model) -> Shape:

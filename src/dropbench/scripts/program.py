@@ -73,7 +73,9 @@ def run(script: str, arguments: list[str], patches: Patches, loops: Loops | None
         patches.set(builtins, HOOK, loops)
         patches.around(SourceFileLoader, "get_code", code_of)
     module = ModuleType("__main__")
-    vars(module).update(__file__=file, __builtins__=builtins, __cached__=None, __loader__=SourceFileLoader("__main__", file))
+    vars(module).update(
+        __file__=file, __builtins__=builtins, __cached__=None, __loader__=SourceFileLoader("__main__", file)
+    )
     patches.set(sys, "argv", [script, *arguments])
     patches.set(sys, "path", [os.path.dirname(os.path.realpath(file)), *sys.path])
     own, sys.modules["__main__"] = sys.modules["__main__"], module

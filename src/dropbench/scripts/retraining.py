@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dropbench.network import Array, Model, Weights, optimizers
+from dropbench.network import Array, Model, Operation, Weights, optimizers
 from dropbench.network.losses import one_hot
 from dropbench.network.reference import Reference
 from dropbench.scripts.epochs import rate_curve
 from dropbench.scripts.losses import Goal, Loss, classes_of, row_scores, smoothed
+from dropbench.scripts.networks import switched_off
 from dropbench.scripts.recipe import Recipe
 from dropbench.scripts.wording import peak_rate
 
@@ -89,7 +90,9 @@ class Training:
             drawn = [first for _ in self.repeats]
         else:
             values = np.sort(first, axis=None)
-            drawn = [np.random.default_rng([2, index, n]).permutation(values).reshape(first.shape) for n in self.repeats]
+            drawn = [
+                np.random.default_rng([2, index, n]).permutation(values).reshape(first.shape) for n in self.repeats
+            ]
         return np.array(drawn if self.is_stack else drawn[0], np.float32)
 
     def _joined(self, arrays: Weights) -> Array:
@@ -101,12 +104,15 @@ class Training:
         return factors[0] if len(set(factors)) == 1 else np.repeat(np.array(factors, np.float32), sizes)
 
     def _reference(self, dropouts: list[bool], norms: bool) -> Reference:
-        network, others = self.setup.network, {}
+        network = self.setup.network
+        others: dict[int, Operation] = {}
         for (index, layer), on in zip(network.noise.items(), dropouts, strict=False):
             if not on:
-                others[index] = layer.replace(**dict.fromkeys({"rate", "stddev"} & type(layer).model_fields.keys(), 0.0))
+                others[index] = switched_off(layer)
         if not norms:
-            others |= {i: layer.replace(held=True) for i, layer in enumerate(network.layers) if layer.kind == "batch_norm"}
+            others |= {
+                i: layer.replace(held=True) for i, layer in enumerate(network.layers) if layer.kind == "batch_norm"
+            }
         return Reference(network.swapped(others))
 
     def _batches(self) -> Iterator[Array]:
@@ -125,7 +131,8 @@ class Training:
         setup, recipe = self.setup, self.recipe
         first = self._reference([each.in_training != "off" for each in recipe.dropouts], recipe.norms_in_training)
         later = self._reference([each.in_training == "on" for each in recipe.dropouts], recipe.norms_in_training)
-        targets, state, held = self._targets(), {}, 0.0
+        targets, held = self._targets(), np.zeros_like(self.flat)
+        state: dict = {}
         rates = setup.rate * setup.schedule[np.arange(updates) * len(setup.schedule) // updates]
         for number, rows in zip(range(0 if recipe.gradients == "lost" else updates), self._batches(), strict=False):
             gradient = self._gradient(first if number < setup.per_epoch else later, setup.x[rows], targets[rows])
@@ -148,10 +155,15 @@ class Training:
             table = np.array([loss.class_weights.get(k, 1.0) for k in range(max(2, targets.shape[-1]))], np.float32)
             weights = table[classes_of(targets)][..., None]
             delta = delta * weights / weights.mean(-2, keepdims=True)
-        gradients = dict(reference.backward(backwards, reference.at_heads(delta.astype(np.float32))))
+        gradients: dict = dict(reference.backward(backwards, reference.at_heads(delta.astype(np.float32))))
         if reference.model.has("batch_norm"):
             self.weights |= reference.statistics(values, self.weights)
-        gradient = self._joined({name: np.zeros_like(self.weights[name]) if gradients.get(name) is None else gradients[name] for name in self.names})
+        gradient = self._joined(
+            {
+                name: np.zeros_like(self.weights[name]) if gradients.get(name) is None else gradients[name]
+                for name in self.names
+            }
+        )
         if np.any(l1 := self.factors["l1"]):
             gradient += l1 * np.sign(self.flat)
         return gradient
@@ -164,7 +176,9 @@ class Training:
             return np.clip(gradient, -limit, limit)
         ends = np.cumsum([math.prod(self.setup.network.shapes[name]) for name in self.names])
         parts = np.split(gradient, ends[:-1], 1) if kind == "each_norm" else [gradient]
-        return np.concatenate([each * (limit / np.maximum(np.linalg.norm(each, axis=1, keepdims=True), limit)) for each in parts], 1)
+        return np.concatenate(
+            [each * (limit / np.maximum(np.linalg.norm(each, axis=1, keepdims=True), limit)) for each in parts], 1
+        )
 
     def _update(self, gradient: Array, state: dict, rate: float, number: int) -> dict:
         gradient = self._clipped(gradient)

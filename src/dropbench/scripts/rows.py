@@ -56,12 +56,13 @@ def labelled(made: Pass, fit: Fit) -> None:
     learner, task = made.learner, fit.loss.task
     if not learner.gathering or len(fit.targets) != made.rows:
         return
-    made.labels = classes_of(fit.targets) if task == "multiclass" else as_labels(fit.targets, made.rows, task)
+    own = made.labels = classes_of(fit.targets) if task == "multiclass" else as_labels(fit.targets, made.rows, task)
+    assert own is not None
     if not learner.gathered:
         learner.label_pool = list(_held_arrays(learner))
     for index, item in enumerate(made.batch.items if made.batch else ()):
         labels = as_labels(learner.framework.array(item), made.rows, task)
-        if learner.label_index is None and labels is not None and np.array_equal(labels, made.labels):
+        if learner.label_index is None and labels is not None and np.array_equal(labels, own):
             learner.label_index = index
 
 
@@ -171,6 +172,11 @@ def labelled_scoring(learner: Learner, site: Site, scoring: Scoring, loss: Loss,
     if not fitting or (loss.task != "multiclass" and output.shape[1:] != y.shape[1:]):
         return None
     # Of several arrays of this length, the wrong ones score as chance does.
-    return x, max(fitting, key=lambda each: np.nan_to_num(row_scores(GOALS[loss.task], loss, output, each).mean(), nan=-np.inf)), output
-
-
+    return (
+        x,
+        max(
+            fitting,
+            key=lambda each: np.nan_to_num(row_scores(GOALS[loss.task], loss, output, each).mean(), nan=-np.inf),
+        ),
+        output,
+    )

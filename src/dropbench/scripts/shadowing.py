@@ -17,6 +17,7 @@ from dropbench.network.rounding import EPSILON, Rounded, Values
 from dropbench.scripts.events import Weight
 from dropbench.scripts.losses import is_same
 from dropbench.scripts.mistakes import Findings
+from dropbench.scripts.networks import switched_off
 from dropbench.scripts.records import Backward, Learner, Pass
 
 CHECKS = ("layer_outputs", "gradients", "running_statistics")
@@ -38,7 +39,11 @@ class Network:
 def is_due(made: Pass, affordable: bool) -> bool:
     """Always at first. A second step shows a penalty on weights that start at zero."""
     learner = made.learner
-    if learner.opaque or made.site.unreached > MOST_PASSES or sum(math.prod(w.shape) for w in learner.weights) > MOST_WEIGHTS:
+    if (
+        learner.opaque
+        or made.site.unreached > MOST_PASSES
+        or sum(math.prod(w.shape) for w in learner.weights) > MOST_WEIGHTS
+    ):
         return False
     if learner.network is None:
         return learner.shadowed < 4
@@ -63,7 +68,6 @@ def recorded(made: Pass, call: Callable[[], Any], record: Callable[[Callable], A
         if started and not results:
             raise
         why = str(error) if isinstance(error, UsageError) else type(error).__name__
-        if __import__("os").environ.get("DROPBENCH_RAISE") and not isinstance(error, UsageError): raise
         findings.gap("layer_outputs", f"the model's layers could not be read ({why})", made.site.place)
     return results[0] if results else call()
 
@@ -77,7 +81,12 @@ def shadow(learner: Learner, backward: Backward, factor: float, findings: Findin
     started = perf_counter()
     steps = [_step(made, backward, number) for made in read]
     (model, step), made = steps[-1], read[-1]
-    names = {weight: name for name, own in made.recording.parameters.items() for weight, live in made.weights.items() if live is own.live}
+    names = {
+        weight: name
+        for name, own in made.recording.parameters.items()
+        for weight, live in made.weights.items()
+        if live is own.live
+    }
     if learner.network is None:
         first_weights = step.before if learner.gathering else {}
         learner.network = Network(_up_to_scores(made.recording.network.model, model), names, first_weights, {})
@@ -111,18 +120,24 @@ def _step(made: Pass, backward: Backward, number: int) -> tuple[Model, Step]:
     recording, model = made.recording, made.recording.network.model
     before, values = recording.network.weights, model.values(recording.x, recording.outputs)
     after = before | recording.statistics
-    for name in recording.statistics.keys() & recording.parameters.keys() if made.learner.framework.name == "mxnet" else ():
+    for name in (
+        recording.statistics.keys() & recording.parameters.keys() if made.learner.framework.name == "mxnet" else ()
+    ):
         after[name] = made.learner.framework.array(recording.parameters[name].live)  # it moves in the backward pass
     idle = {}
     for index, layer in enumerate(model.layers):
         given, output = values[model.sources[index][0]], values[index]
         if index in model.noise and output is not None and given is not None and is_same(given, output):
-            idle[index] = layer.replace(**dict.fromkeys({"rate", "stddev"} & type(layer).model_fields.keys(), 0.0))
+            idle[index] = switched_off(layer)
         elif layer.kind == "batch_norm" and is_same(before[name := f"{model.owner(index)}.mean"], after[name]):
             idle[index] = layer.replace(held=True)
     gradients, heads = {}, []
     for head in made.heads:
-        same = (place for place in reversed(range(len(model.layers))) if values[place] is not None and is_same(values[place], head.scores))
+        same = (
+            place
+            for place in reversed(range(len(model.layers)))
+            if values[place] is not None and is_same(values[place], head.scores)
+        )
         if (place := next(same, None)) is not None and head.delta is not None:
             heads.append(model.layers[place].name)
             gradients[output_of(place)] = head.delta.reshape(values[place].shape)
@@ -132,7 +147,9 @@ def _step(made: Pass, backward: Backward, number: int) -> tuple[Model, Step]:
             gradients[name] = own.to_spec(gradient)
     ran = model.swapped(idle).replace(outputs=tuple(heads) or model.outputs)
     nothing = np.empty(0)
-    return ran, Step(number - 1, Batch(recording.x, nothing, nothing), before, Trace(recording.outputs, None, gradients), after)
+    return ran, Step(
+        number - 1, Batch(recording.x, nothing, nothing), before, Trace(recording.outputs, None, gradients), after
+    )
 
 
 def _up_to_scores(model: Model, ran: Model) -> Model:
@@ -144,7 +161,9 @@ def _expected(judge: Judge, step: Step) -> dict[str, Comparison]:
     return {each.name: each for each in found if each.check == "gradients" and each.name in step.before}
 
 
-def _with_other_gradients(judge: Judge, step: Step, others: list[Step], names: dict[Weight, str], factor: float) -> Step:
+def _with_other_gradients(
+    judge: Judge, step: Step, others: list[Step], names: dict[Weight, str], factor: float
+) -> Step:
     """Add to what is expected the gradients of the model's other passes, and those of a penalty in the loss."""
     extra: dict[str, Any] = {}
     for other in others:
@@ -152,7 +171,12 @@ def _with_other_gradients(judge: Judge, step: Step, others: list[Step], names: d
     found = _expected(judge, step._replace(earlier=extra))
     is_penalized = any(each.ratio > 1 and each.got.size > 3 for each in found.values())
     for weight, name in names.items():
-        if is_penalized and name in found and found[name].ratio > 1 and (fitted := _penalty(found[name], step.before[name])):
+        if (
+            is_penalized
+            and name in found
+            and found[name].ratio > 1
+            and (fitted := _penalty(found[name], step.before[name]))
+        ):
             weight.l2, weight.l1 = (float(f"{each * factor:.3g}") for each in fitted[:2])
             extra[name] = fitted[2] + extra.get(name, 0.0)
     return step._replace(earlier=extra)
@@ -180,7 +204,9 @@ def conclude(learner: Learner, findings: Findings) -> None:
     checks = [check for judge in judges for check in judge.checks() if check.check in CHECKS]
     for check in checks:
         if check.status == "fail" and check.cause_id in (UNKNOWN.id, NOT_FINITE.id):
-            other = "the loss may have a term that dropbench does not know" if check.check == "gradients" else check.cause
+            other = (
+                "the loss may have a term that dropbench does not know" if check.check == "gradients" else check.cause
+            )
             findings.gap(check.check, f"{check.where} is not what the reference gives: {other}", place)
         elif check.status == "convention":
             findings.add(check.replace(status="pass", cause="", fix="", cause_id=""))

@@ -67,7 +67,9 @@ class Steps:
         clip, self.clip = self.clip, None
         updated = {change.weight for change in changes}
         since = [each for each in backwards if each.serial > (optimizer.mark or 0)]
-        is_whole = len(since) == serial - optimizer.mark if optimizer.mark is not None else not any(w.rule for w in updated)
+        is_whole = (
+            len(since) == serial - optimizer.mark if optimizer.mark is not None else not any(w.rule for w in updated)
+        )
         for weight in {weight for each in since for made in each.passes for weight in made.weights}:
             weight.used += 1
         own = [each for each in since if not updated.isdisjoint(each.fresh)]
@@ -125,7 +127,11 @@ class Steps:
                 return Account(own[start:], found)
         if optimizer.updates and not optimizer.was_close:
             return Account(own[-1:])
-        earlier = {weight: total + weight.applied for weight, total in _summed(own, applied).items() if weight.applied is not None}
+        earlier = {
+            weight: total + weight.applied
+            for weight, total in _summed(own, applied).items()
+            if weight.applied is not None
+        }
         if own and earlier.keys() == applied.keys() and _relation(applied, earlier) is not None:
             fault("gradients_never_cleared")
         elif own:
@@ -155,7 +161,9 @@ class Steps:
         for head in made.heads:
             place = self._loss_place(made, head, evidence)
             squashes = [(head.squash, head.output)] if head.squash else []
-            squashes += [(name, result) for name, given, result, _ in evidence.squashes if losses.is_same(given, head.output)]
+            squashes += [
+                (name, result) for name, given, result, _ in evidence.squashes if losses.is_same(given, head.output)
+            ]
             for name in filter(None, (losses.squash_mistake(*each) for each in squashes)):
                 self.findings.fault(name, learner.framework.name, place, step)
             for call in evidence.calls:
@@ -163,7 +171,11 @@ class Steps:
                     self.findings.fault(found[0], learner.framework.name, place, step, **found[1])
 
     def _loss_place(self, made: Pass, head: Head, evidence: Evidence) -> Place:
-        own = (call for call in evidence.calls if losses.is_output(call.prediction, head) or losses.is_output(call.target, head))
+        own = (
+            call
+            for call in evidence.calls
+            if losses.is_output(call.prediction, head) or losses.is_output(call.target, head)
+        )
         return next((call.place for call in own), made.site.place)
 
     def _check_loss(self, made: Pass, evidence: Evidence, step: int) -> None:
@@ -242,7 +254,9 @@ class Steps:
                 self.findings.fault("diverged", framework, places.here(), step)
                 return
             if rule.kind not in FORMULAS or change.before.dtype.itemsize < 4:
-                self.findings.gap("updates", f"dropbench has no formula for {rule.kind}", learner.places.get("optimizer"))
+                self.findings.gap(
+                    "updates", f"dropbench has no formula for {rule.kind}", learner.places.get("optimizer")
+                )
                 continue
             state = {name: Rounded(values) for name, values in change.state.items()}
             given = Rounded(change.before), Rounded(change.gradient) + 0.0, state, change.rate, change.earlier
@@ -260,7 +274,10 @@ class Steps:
         for owner, weight, live, old in updated:
             if owner is not learner or np.array_equal(old, new := learner.framework.array(live), equal_nan=True):
                 continue
-            by_unit = [np.moveaxis(each, weight.units_axis, 0).reshape(each.shape[weight.units_axis], -1) for each in (old, new)]
+            by_unit = [
+                np.moveaxis(each, weight.units_axis, 0).reshape(each.shape[weight.units_axis], -1)
+                for each in (old, new)
+            ]
             if limit := _norm_limit(*by_unit):
                 weight.max_norm = limit
             elif old.ndim == 2 and (limit := _norm_limit(*(each.T for each in by_unit))):

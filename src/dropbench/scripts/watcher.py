@@ -72,6 +72,10 @@ class Watcher:
         if not self.inside:
             self.built.set(layer, places.stack())
 
+    def weights_made(self) -> None:
+        if not self.inside:
+            self.modes.weights_made()
+
     def place_of(self, layer: Any) -> Place:
         return (self.built.get(layer) or places.stack() or (Place(),))[0]
 
@@ -225,13 +229,18 @@ class Watcher:
         if self.current is None:
             self.evidence.operands.extend((framework, each) for each in inputs)
             if squash:
-                self.evidence.squashes.append((squash, framework.array(inputs[0]), framework.array(output), places.here()))
+                self.evidence.squashes.append(
+                    (squash, framework.array(inputs[0]), framework.array(output), places.here())
+                )
             return
         for call in self.current.dropouts:
             if any(call.unused is each for each in inputs):
                 call.unused = None
         if squash:
-            self._squashes = [*self._squashes[-7:], (squash, framework.array(inputs[0]), framework.array(output), inputs[0])]
+            self._squashes = [
+                *self._squashes[-7:],
+                (squash, framework.array(inputs[0]), framework.array(output), inputs[0]),
+            ]
 
     def loss_called(self, call: LossCall) -> None:
         self.evidence.calls.append(call)
@@ -293,7 +302,11 @@ class Watcher:
             raise Ended
 
     def update_ended(
-        self, live: Any, rate: Callable[[], float | None], weights: Callable[[], Iterable[Live]], changes: list[Change] | None
+        self,
+        live: Any,
+        rate: Callable[[], float | None],
+        weights: Callable[[], Iterable[Live]],
+        changes: list[Change] | None,
     ) -> None:
         optimizer = self.optimizer(live)
         if changes is not None or not optimizer.updates:
@@ -301,7 +314,9 @@ class Watcher:
             optimizer.learners = [each for each in self.learners if not own.isdisjoint(each.weights)]
         if changes is not None:
             with self.guarded():
-                self.judge.update(optimizer, changes, self.backwards, self.backward_passes, self.evidence, self.steps + 1)
+                self.judge.update(
+                    optimizer, changes, self.backwards, self.backward_passes, self.evidence, self.steps + 1
+                )
         optimizer.updates += 1
         optimizer.mark, optimizer.was_close = self.backward_passes, changes is not None
         self.steps += 1
@@ -370,8 +385,6 @@ class Watcher:
             with np.errstate(all="ignore"):
                 yield
         except Exception as error:
-            import os
-            if os.environ.get("DROPBENCH_RAISE"): raise
             self.findings.gap("job", f"dropbench could not follow a step ({type(error).__name__}: {brief(error)})")
 
 

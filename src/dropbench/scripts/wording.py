@@ -23,7 +23,13 @@ LOSSES = {
     "binary_of_probabilities": "binary cross-entropy of outputs that are taken for probabilities",
 }
 OPTIMIZERS = {"sgd": "SGD", "rmsprop": "RMSprop"}
-ROLES = {"weight": "matrices", "bias": "biases", "scale": "norm scales", "shift": "norm shifts", "other": "other weights"}
+ROLES = {
+    "weight": "matrices",
+    "bias": "biases",
+    "scale": "norm scales",
+    "shift": "norm shifts",
+    "other": "other weights",
+}
 LAST_BATCH = {"kept": "kept", "dropped": "dropped", "padded": "padded", "weighted_as_full": "weighted as a full one"}
 MODES = {True: "on", False: "off", "on": "on", "off": "off", "first": "off after the first evaluation"}
 WHEN = {"on": "", "off": ", off in training", "first": ", off after the first evaluation"}
@@ -45,7 +51,9 @@ def layers_text(recipe: Recipe, with_dropout: bool = False) -> str:
         words = ["×".join(map(str, weight.shape)) for weight in recipe.weights if weight.role == "weight"]
         return "not read; matrices of " + _shortened(words, ", ")
     network: Model = recipe.network
-    words = [layer_text(layer) for index, layer in enumerate(network.layers) if with_dropout or index not in network.noise]
+    words = [
+        layer_text(layer) for index, layer in enumerate(network.layers) if with_dropout or index not in network.noise
+    ]
     inputs = " and ".join("×".join(map(str, each.shape)) for each in network.named_inputs.values())
     return _shortened([inputs, *words], " → ")
 
@@ -92,7 +100,9 @@ def scale_text(recipe: Recipe) -> str:
     if scale is None:
         return "not known"
     named = {1: "the mean over the batch", 0.5: "half the mean", size: "the sum over the batch"}
-    return next((text for factor, text in named.items() if abs(scale / (factor or 1) - 1) < 0.01), f"{scale:g} × the mean")
+    return next(
+        (text for factor, text in named.items() if abs(scale / (factor or 1) - 1) < 0.01), f"{scale:g} × the mean"
+    )
 
 
 def optimizer_name(recipe: Recipe) -> str:
@@ -179,7 +189,11 @@ def first_text(weight: WeightUse) -> str:
 
 
 def clip_text(recipe: Recipe) -> str:
-    kinds = {"norm": "all gradients to a length of", "each_norm": "each gradient to a length of", "value": "each value to"}
+    kinds = {
+        "norm": "all gradients to a length of",
+        "each_norm": "each gradient to a length of",
+        "value": "each value to",
+    }
     return "none" if recipe.clip is None else f"{kinds[recipe.clip[0]]} {recipe.clip[1]:g}"
 
 
