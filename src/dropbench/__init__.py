@@ -1,33 +1,50 @@
-"""Benchmarks and parity proofs for MLPs with dropout in PyTorch, Keras and MXNet."""
+"""Benchmarks and parity proofs for networks with dropout in PyTorch, Keras and MXNet."""
 
-from importlib import import_module
 from typing import Any
 
-__version__ = "0.2.0"
+from dropbench.version import VERSION
 
-# Names load on first use, so that `dropbench --help` and the workers import only what they need.
-_PUBLIC = {
-    "api": ("run", "verify", "compare", "assert_parity", "report", "frameworks", "defaults"),
-    "sweeps.command": ("sweep",),
-    "sweeps.predicting": ("predict",),
-    "porting.commands": ("port",),
-    "watching": ("watch",),
-    "grid": ("time",),
-    "reporting.changes": ("diff",),
-    "adapter": ("Adapter", "Batch", "Trace"),
-    "network": ("Model",),
-    "study.experiment": ("Experiment", "load_experiment"),
-    "results.tables": ("Results",),
-    "errors": ("UsageError",),
-}
-_MODULES = {name: module for module, names in _PUBLIC.items() for name in names}
-__all__ = list(_MODULES)
+__version__ = VERSION
+__all__ = [
+    *("run", "verify", "watch", "compare", "port", "sweep", "predict", "time", "diff", "report", "defaults"),
+    *("frameworks", "assert_parity", "load_experiment"),
+    *("Adapter", "Batch", "Trace", "Model", "Experiment", "Results", "UsageError"),
+]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module 'dropbench' has no attribute {name!r}")
-    return getattr(import_module(f"dropbench.{_MODULES[name]}"), name)
+    """Names load on first use, so that `dropbench --help` and the workers import only what they need."""
+    home: Any
+    match name:
+        case "run" | "verify" | "compare" | "assert_parity" | "report" | "frameworks" | "defaults":
+            import dropbench.api as home
+        case "watch":
+            import dropbench.watching as home
+        case "port":
+            import dropbench.porting.commands as home
+        case "sweep":
+            import dropbench.sweeps.command as home
+        case "predict":
+            import dropbench.sweeps.predicting as home
+        case "time":
+            import dropbench.grid as home
+        case "diff":
+            import dropbench.reporting.changes as home
+        case "Adapter":
+            import dropbench.adapter as home
+        case "Batch" | "Trace" | "Model":
+            import dropbench.network as home
+        case "Experiment" | "load_experiment":
+            import dropbench.study.experiment as home
+        case "UsageError":
+            import dropbench.errors as home
+        case "Results":
+            from dropbench.reporting.page import ShownResults
+
+            return ShownResults
+        case _:
+            raise AttributeError(f"module 'dropbench' has no attribute {name!r}")
+    return getattr(home, name)
 
 
 def __dir__() -> list[str]:

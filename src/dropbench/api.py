@@ -66,8 +66,8 @@ def assert_parity(adapter: FrameworkName, *experiments: ExperimentName, **option
     with TemporaryDirectory() as folder:
         results = verify(*experiments, adapter=adapter, out=options.pop("out", folder), **options)
         if not results.ok:
-            causes = [f"{each.cause} {each.fix} ({each.evidence})" for each in answers.failures(results)]
-            raise AssertionError("\n".join(causes or results.checks.cause[results.checks.status == "skipped"].unique()))
+            causes = [f"{each.title} {each.cause} {each.fix} ({each.evidence})" for each in answers.failures(results)]
+            raise AssertionError("\n".join(causes))
 
 
 def defaults(**options: Any) -> Results:
@@ -99,6 +99,8 @@ def _study(
     kind: store.Kind, given: Sequence[ExperimentName], default: Sequence[str], options: Options, full: bool = False
 ) -> Results:
     experiments = [load_experiment(name) for name in given or default]
-    words = [f"{name.name}.toml" if isinstance(name, Experiment) else str(name) for name in given] + ["--full"] * full
+    words = [f"{name.name}.toml" if isinstance(name, Experiment) else str(name) for name in given]
+    if full:
+        words.append("--full")
     with executed(Request(kind, [kind, *words], experiments, options, full)) as folder:
         return write_report(folder)

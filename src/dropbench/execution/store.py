@@ -11,7 +11,6 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationError
 
-import dropbench
 from dropbench.errors import UsageError
 from dropbench.execution.folders import claimed as claimed
 from dropbench.execution.folders import write_whole as write_whole
@@ -22,6 +21,7 @@ from dropbench.network import Task
 from dropbench.privacy import scrubbed
 from dropbench.study.data import Dataset, Metric
 from dropbench.study.experiment import Experiment
+from dropbench.version import VERSION
 
 Kind = Literal["run", "verify", "sweep", "port", "compare", "defaults", "time", "script", "scripts"]
 
@@ -74,7 +74,7 @@ class Manifest(Frozen):
     kind: Kind
     command: str
     created: str = Field(default_factory=lambda: datetime.now().astimezone().isoformat(timespec="seconds"))
-    dropbench: str = dropbench.__version__
+    dropbench: str = VERSION
     machine: dict[str, Any] = Field(default_factory=machine)
     seed: int = 0
     quick: bool = False

@@ -25,7 +25,7 @@ from dropbench.reporting.effects import is_sweep
 from dropbench.reporting.history import found_history
 from dropbench.reporting.scripts import SCRIPT_CHECKS
 from dropbench.reporting.speed_charts import Speed
-from dropbench.reporting.terminal import plain_text as plain_text
+from dropbench.reporting.terminal import plain_text
 from dropbench.reporting.trends import History
 from dropbench.reporting.vega import colours
 from dropbench.results.tables import SEVERITY, Results, worst_status
@@ -80,9 +80,19 @@ def chart_library() -> str:
     return script
 
 
+class ShownResults(Results):
+    """What users know as `dropbench.Results`. It also shows itself, as text and in a notebook."""
+
+    def __str__(self) -> str:
+        return plain_text(self)
+
+    def _repr_html_(self) -> str:
+        return notebook_html(self)
+
+
 def write_report(folder: Path, history: Path | None = None) -> Results:
     """Write every derived file into a result folder."""
-    results = Results(folder)
+    results = ShownResults(folder)
     tables = exports.tables(results)
     history = history or (found_history() if results.manifest.kind == "run" else None)
     files: dict[str, str | bytes] = {"checks.xml": exports.junit(results), "summary.md": exports.markdown(results)}

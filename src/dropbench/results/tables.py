@@ -46,16 +46,6 @@ class Results:
     def __bool__(self) -> bool:
         return self.ok
 
-    def __str__(self) -> str:
-        from dropbench.reporting.page import plain_text
-
-        return plain_text(self)
-
-    def _repr_html_(self) -> str:
-        from dropbench.reporting.page import notebook_html
-
-        return notebook_html(self)
-
     @property
     def verdict(self) -> Verdict:
         """Failed if a check or a job failed. Otherwise proven, unless something that had to be checked was not."""
