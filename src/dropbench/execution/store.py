@@ -27,11 +27,13 @@ Kind = Literal["run", "verify", "sweep", "port", "compare", "defaults", "time", 
 
 MANIFEST = "run.json"
 MEASUREMENTS = ("timing", "defaults")  # jobs that need no checks, and are cheap to do again
-# The files that are derived from every run, and from each kind of job.
+# The files that are derived from every run, and from each kind of job or of run.
 DERIVED = ("results.csv", "checks.csv", "checks.xml", "report.html", "summary.md")
 DERIVED_FROM = {
     "train": ("curves.csv", "confusion.csv", "classes.csv", "effects.csv", "equivalence.csv"),
     "timing": ("timings.csv",),
+    "script": ("recipe.csv",),
+    "scripts": ("recipe.csv", "differences.csv"),
 }
 # Format 1 kept no list of its files, so they are known by how they begin.
 OUR_BEGINNING = re.compile(
@@ -87,6 +89,11 @@ class Manifest(Frozen):
     jobs: list[JobEntry]
     notes: list[str] = Field(default_factory=list)
     files: dict[str, list[str]] = Field(default_factory=dict)  # what we wrote, with its digests; the store keeps this
+
+    @property
+    def title(self) -> str:
+        """The command, without its arguments."""
+        return "dropbench " + {"script": "verify", "scripts": "compare"}.get(self.kind, self.kind)
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -144,7 +151,7 @@ def begin(
     """Write the manifest and `files`, unless that would lose what the folder holds, or one of the run's `inputs`."""
     advice = "choose another --out, or add --overwrite"
     earlier = read_manifest(folder) if os.path.lexists(folder / MANIFEST) else manifest.replace(jobs=[], data={})
-    changed, derived = _changed(folder, files), _derived(job.kind for job in manifest.jobs)
+    changed, derived = _changed(folder, files), _derived([manifest.kind, *(job.kind for job in manifest.jobs)])
     read = [Path(path) for path in inputs if os.path.exists(path)]
     for name in (*changed, *derived):
         if _is_among(folder / name, read):
@@ -183,8 +190,8 @@ def _write_manifest(folder: Path, manifest: Manifest) -> None:
     write_whole(folder / MANIFEST, json.dumps(scrubbed(manifest.model_dump(mode="json")), indent=1))
 
 
-def _derived(job_kinds: Iterable[str]) -> list[str]:
-    return [*DERIVED, *(name for kind in dict.fromkeys(job_kinds) for name in DERIVED_FROM.get(kind, ()))]
+def _derived(kinds: Iterable[str]) -> list[str]:
+    return [*DERIVED, *(name for kind in dict.fromkeys(kinds) for name in DERIVED_FROM.get(kind, ()))]
 
 
 def _digests(path: Path) -> list[str]:

@@ -34,7 +34,7 @@ def _plain(text: str) -> str:
 
 def markdown(results: Results) -> str:
     manifest = results.manifest
-    lines = [f"## dropbench {manifest.kind}: {answers.verdict_line(results)}", ""]
+    lines = [f"## {manifest.title}: {answers.verdict_line(results)}", ""]
     if manifest.quick:
         lines += [f"> {answers.quick_note(results)}", ""]
     for failure in answers.failures(results):
