@@ -50,7 +50,8 @@ class Permute(nn.Module):
         self.order = order
 
     def forward(self, x: Tensor) -> Tensor:
-        return x.permute(self.order).contiguous()
+        # A copy, as oneDNN gets some gradients wrong on a tensor whose channels are last in memory.
+        return x.permute(self.order).clone(memory_format=torch.contiguous_format)
 
 
 class UnitDropout(nn.Dropout1d):

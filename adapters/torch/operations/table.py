@@ -16,7 +16,9 @@ from .. import layers
 Reader = Callable[..., Operation | list[Operation]]
 
 # oneDNN gets some convolutions' gradients wrong on a tensor whose channels are last in memory (oneDNN issue 6035).
-TABLE = Table(channels_last=False, transposed=lambda text, order: f"{text}.permute{order}.contiguous()")
+# With a single channel, `contiguous()` leaves it so.
+COPIED = "clone(memory_format=torch.contiguous_format)"
+TABLE = Table(channels_last=False, transposed=lambda text, order: f"{text}.permute{order}.{COPIED}")
 READERS: dict[str, Reader] = {}
 NAMES = vars(layers) | {"torch": torch, "nn": nn, "F": F}
 ATTRIBUTES = {

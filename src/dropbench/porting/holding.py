@@ -1,5 +1,6 @@
 """Hold one model, run in its own framework, to the graph that was read from it."""
 
+import gc
 import math
 from collections.abc import Callable, Iterator
 
@@ -41,14 +42,15 @@ class Holding:
         self.random = np.random.default_rng(0)
         self.found: list[Check] = []
         self.steps = 0
+        self.rows = rows_within(VALUES_IN_A_STEP, network, 2, 32)
+        self.is_large = self.rows == 2
         self.untrainable = [each for each in network.obstacles if each.in_training]  # the graph does not say how
         self.trains = original.trains and not self.untrainable
         self.repeats = True
         self.acted: dict[int, bool] = {}  # for each random layer that had any input, whether it ever changed it
 
     def checks(self, own_rows: Array) -> list[Check]:
-        rows = rows_within(VALUES_IN_A_STEP, self.network, 2, 32)
-        is_large = rows == 2
+        rows, is_large = self.rows, self.is_large
         self._repeat(self._rows(rows))
         self._infer(self._rows(rows), layers=not is_large)
         self._infer(self._rows(1))
@@ -87,6 +89,11 @@ class Holding:
         self.steps += 1
         return generated(self.network, count, self.random, first_kind=self.steps)
 
+    def _trace(self, x: Array, deltas: list[Array] | None) -> Traced:
+        if self.is_large:
+            gc.collect()  # frameworks leave the last call's arrays in cycles
+        return self.original.trace(self.network.as_given(x), deltas)
+
     def _outputs(self, x: Array) -> Array:
         return flat(self.original.outputs(self.network.as_given(x)), len(x))
 
@@ -104,7 +111,7 @@ class Holding:
 
     def _infer(self, x: Array, layers: bool = True, where_wanting: bool = False) -> None:
         """The recorded call layer by layer, and the usual call against the recorded one."""
-        traced = self.original.trace(self.network.as_given(x), None)
+        traced = self._trace(x, None)
         if not self._is_seen(traced, x, "same_outputs", "at inference") or not _is_finite(traced):
             return
         if layers:
@@ -120,7 +127,7 @@ class Holding:
     def _train(self, x: Array, layers: bool = True, where_wanting: bool = False) -> None:
         model, shapes = self.model, self.model.row_shapes
         deltas = [self.random.standard_normal((len(x), *shapes[head]), np.float32) for head in model.heads]
-        traced = self.original.trace(self.network.as_given(x), deltas)
+        traced = self._trace(x, deltas)
         if not self._is_seen(traced, x, "layer_outputs", "in training") or not _is_finite(traced):
             return
         self._note_noise(x, traced)

@@ -1,5 +1,6 @@
 """What runs beside a framework: in a worker for a file, and in the caller's process for a live model."""
 
+import gc
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -115,4 +116,5 @@ class Write(Job[Written]):
         with TemporaryDirectory() as folder:
             writer.save(run_file("written_model", str(Path(folder, "model.py")), source), network)
             files = {"model.py": source.encode()} | {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+        gc.collect()  # the model that saved the weights
         return Written(files={name: np.frombuffer(content, np.uint8) for name, content in files.items()})
