@@ -13,7 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from dropbench.adapter import Adapter, Batch, Trace
+from dropbench.adapter import Adapter, Batch, Trace, each_step
 from dropbench.errors import UsageError
 from dropbench.network import Array, Model, Optimizer, Weights, is_decayed, output_of, stack_of
 from dropbench.network.operations.convolution import Convolving
@@ -183,7 +183,11 @@ class KerasAdapter(Adapter):
         return Trace([output.numpy() for output in outputs], loss.numpy(), named)
 
     def train(self, batches: Batch) -> None:
-        self._run(self._loop, (None,), *batches).numpy()
+        if self.model.is_chain:
+            self._run(self._loop, (None,), *batches).numpy()
+        else:  # where branches join, a loop adds gradients in another order than the traced step, and rounds otherwise
+            for batch in each_step(batches):
+                self.compiled_step(*batch)
         if self.device == "cuda":
             tf.test.experimental.sync_devices()
 
