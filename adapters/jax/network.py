@@ -52,7 +52,8 @@ class Network:
             if taps and output_of(index) in taps:
                 output = output + taps[output_of(index)]
             # Without the barrier, XLA computes an output again inside the next layer, and rounds it otherwise there.
-            values[index] = jax.lax.optimization_barrier(output)
+            # A layer that does nothing gets none, so that variants share their programs for inference.
+            values[index] = output if output is values[sources[0]] else jax.lax.optimization_barrier(output)
             after |= named(model.owner(index), call.own)
         return [values[index] for index in range(len(model.layers))], after
 
