@@ -106,14 +106,17 @@ def line(work: str, theirs: float, own: float, target: float | None = None) -> s
 
 
 def against_jax(work: str, cases: list[str], repeats: int, python: str) -> Lines:
-    """Each side runs twice. The second time, both find their compiled programs in a cache."""
+    """Each side runs twice in JAX. The second time, both find their compiled programs in a cache."""
     peer = partial(plain, "jax", *cases, "--repeats", repeats, python=python)
-    own = partial(ours, cases[0].partition("/")[0], "--repeats", repeats, "--frameworks", "jax")
+    own = partial(ours, cases[0].partition("/")[0], "--repeats", repeats, "--frameworks")
     with nothing_compiled() as cache:
         theirs, found = peer(environment=cache)
-        yield line(f"{work}, JAX {found['version']} by hand", theirs, first := own(), 1.5)
-        yield line("  run again, with both caches filled", peer(environment=cache)[0], own())
-    yield line("  the first run, if the peer puts each variant on a thread", peer("--threads")[0], first)
+        first = {framework: own(framework) for framework in ("jax", "keras")}
+        for framework, seconds in first.items():
+            yield line(f"{work}, JAX {found['version']} by hand against ours in {framework}", theirs, seconds, 1.5)
+        yield line("  run again in JAX, with both caches filled", peer(environment=cache)[0], own("jax"))
+    threaded, _ = peer("--threads")
+    yield line("  our faster first run, if the peer has a thread for each variant", threaded, min(first.values()))
 
 
 def sonar(options: argparse.Namespace) -> Lines:

@@ -21,7 +21,8 @@ KEEP_BARRIERS = {"xla_disable_hlo_passes": "cse_barrier_expander,small-while-loo
 FOR_SPEED = KEEP_BARRIERS | {
     "xla_cpu_copy_insertion_use_region_analysis": True
 }  # finds that weights can be updated in place
-FOR_FEW_CALLS = KEEP_BARRIERS | {"xla_backend_optimization_level": 0}
+# Quick to compile, and slow to run.
+FOR_FEW_CALLS = KEEP_BARRIERS | {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
 
 
 class Programs:
