@@ -67,9 +67,10 @@ def failures(results: Results) -> list[Failure]:
     found = []
     for (owner, status, cause), group in wanting.groupby(["owner", "status", "cause"], sort=False):
         first = next(group.sort_values("step", kind="stable").itertuples())
-        place = [" ".join(dict.fromkeys((first.experiment, first.variant))).strip(), first.subject]
+        network = " ".join(dict.fromkeys((first.experiment, first.variant))).strip()
+        place = ["" if network == owner and not first.variant else network, first.subject]
         place += ["" if pd.isna(first.step) else f"step {first.step}", first.where, figures(first)]
-        evidence = f"{first.check}: " + ", ".join(filter(None, place))
+        evidence = ": ".join(filter(None, (first.check, ", ".join(filter(None, place)))))
         said = sentence(cause), sentence(first.fix), evidence
         found.append(Failure(owner, status, first.Index, *said, len(group) - 1))
     return sorted(found, key=lambda failure: (failure.status != "fail", not failure.fix))

@@ -76,8 +76,8 @@ def _checks(old: Results, new: Results) -> Rows:
     still_run = {(job.framework, job.experiment, job.variant) for job in new.manifest.jobs}
     for key, was in before.items():
         if key not in after and key[:3] in still_run:
-            # A job has a row only when it went wrong.
-            yield "check", " ".join(filter(None, key)), was, "absent", "better" if key[3] == "job" else "worse"
+            mended = key[3] == "job" and was != "pass"  # most jobs have a row only when they went wrong
+            yield "check", " ".join(filter(None, key)), was, "absent", "better" if mended else "worse"
     if old.verdict != new.verdict:
         yield (
             "verdict",

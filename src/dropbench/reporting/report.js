@@ -5,6 +5,13 @@ if (matchMedia("screen and (max-width: 640px)").matches) {
   for (const card of document.querySelectorAll(".answers details")) card.open = false;
 }
 
+// A table with several columns of prose is too wide for a phone. There, each cell has a line with its heading.
+for (const table of document.querySelectorAll("table:has(td.prose ~ td.prose)")) {
+  const headings = [...table.rows[0].cells].map((cell) => cell.textContent);
+  for (const cell of table.querySelectorAll("td")) cell.dataset.heading = headings[cell.cellIndex];
+  table.classList.add("stacked");
+}
+
 function filterChecks() {
   const words = document.querySelector("#find-check").value.toLowerCase().split(/\s+/).filter(Boolean);
   const onlyWanting = document.querySelector("#only-wanting")?.checked;
