@@ -103,7 +103,7 @@ def test_a_grid_says_where_the_winner_changes_and_when_compiling_pays():
     results = made_up({8: point(1, 2), 64: point(2, 3), 512: point(5, 4)}, "time", first={"plain": 1, "compiled": 13})
     fastest, loop = speed_answers(results)
     assert "changes from a to b between width 64 and 512 (at batch 8)" in fastest.details[0]
-    assert loop.headline == "Compiling pays in a after 1,200 steps; never in b."
+    assert loop.headline == "Compiling pays in a after 1,200 steps; not clearly in b."
 
 
 @given(st.lists(st.lists(st.floats(1e-5, 1), min_size=9, max_size=9), min_size=2, max_size=4))

@@ -29,11 +29,15 @@ INFERENCE = Measure("predicts", "to predict one row", "latency_seconds", "latenc
 
 
 def times(ratio: float) -> str:
-    return "–" if pd.isna(ratio) else f"{ratio:.2f}×" if ratio < 10 else f"{ratio:,.1f}×"
+    digits = 2 if ratio < 10 else 1 if ratio < 100 else 0
+    return "–" if pd.isna(ratio) else f"{ratio:,.{digits}f}×"
 
 
-def steps(count: float) -> str:
-    return "–" if pd.isna(count) else "never" if np.isinf(count) else f"{float(f'{count:.2g}'):,.0f}"
+def rough(count: float) -> str:
+    """To two significant digits."""
+    if np.isinf(count):
+        return "not clearly faster"
+    return "–" if pd.isna(count) else f"{float(f'{count:.2g}'):,.0f}"
 
 
 def named_timings(results: Results) -> pd.DataFrame:
@@ -187,7 +191,7 @@ def _how_to_write_it(table: pd.DataFrame) -> Iterator[Answer]:
     never = listed(name for name, when in whens.items() if not when)
     pays = "; ".join(f"in {name} {when}" for name, when in whens.items() if when)
     headline = f"{subject} pays {pays}" if pays else f"Plainly. {subject} never clearly pays in {never}"
-    headline += f"; never in {never}." if pays and never else "."
+    headline += f"; not clearly in {never}." if pays and never else "."
     yield Answer("How should I write the loop?", "plain", headline, details)
 
 
@@ -196,7 +200,7 @@ def _when_it_pays(own: pd.DataFrame) -> str:
     after = own.pays_after_steps[np.isfinite(own.pays_after_steps)]
     if after.empty:
         return ""
-    when = f"after {_span(after.clip(lower=1), steps)} steps" if (after > 1).any() else "from the first step"
+    when = f"after {_span(after.clip(lower=1), rough)} steps" if (after > 1).any() else "from the first step"
     return when if len(after) == len(own) else f"at {len(after)} of {len(own)} sizes, {when}"
 
 

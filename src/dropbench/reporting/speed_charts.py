@@ -35,7 +35,7 @@ MORE_INFERENCE = (
 
 
 class Speed:
-    times, steps = staticmethod(speed.times), staticmethod(speed.steps)
+    times, rough = staticmethod(speed.times), staticmethod(speed.rough)
 
     def __init__(self, results: Results) -> None:
         self.table = speed.named_timings(results)
