@@ -12,6 +12,15 @@ from scripts import in_keras, in_mxnet, in_torch, watched
 FRAMEWORKS = {"torch": in_torch, "keras": in_keras, "mxnet": in_mxnet}
 
 
+# By default each cause is planted once, and a few of each framework's sound scripts run.
+FIRST_OF_EACH_KIND = [
+    *{case.cause: case for own in reversed(FRAMEWORKS.values()) for case in own.MISTAKEN.values()}.values(),
+    *(case for own in FRAMEWORKS.values() for case in list(own.SOUND.values())[:3]),
+    in_mxnet.SOUND["module"],
+    *in_torch.UNKNOWN.values(),
+]
+
+
 def cases(*kinds):
     return [
         pytest.param(framework, case, id=f"{framework}-{kind.lower()}-{name}")
@@ -22,7 +31,9 @@ def cases(*kinds):
 
 
 @pytest.mark.parametrize(("framework", "case"), cases("SOUND", "UNKNOWN", "MISTAKEN"))
-def test_a_script_gets_its_verdict(framework, case, inside):
+def test_a_script_gets_its_verdict(framework, case, inside, thorough):
+    if not thorough and case not in FIRST_OF_EACH_KIND:
+        pytest.skip("for --thorough")
     checks = inside(framework, watched, case.text).checks
     failed, unproven = ([check for check in checks if check.status == status] for status in ("fail", "skipped"))
     said = "\n".join(f"{check.check}: {check.cause} ({check.where})" for check in failed + unproven)

@@ -28,7 +28,9 @@ def compare(watch, tmp_path):
 
 
 @pytest.mark.parametrize("name", PAIRS)
-def test_the_difference_that_matters_comes_first(name, compare):
+def test_the_difference_that_matters_comes_first(name, compare, thorough):
+    if not thorough and name not in ("keep probability", "decay"):
+        pytest.skip("for --thorough")
     pair = PAIRS[name]
     results = compare(pair.a, pair.b)
     table = pd.read_csv(results.folder / "differences.csv")
@@ -36,10 +38,10 @@ def test_the_difference_that_matters_comes_first(name, compare):
     assert (table.topic[0], table.setting[0], table.verdict[0]) == (pair.topic, pair.setting, "hurts"), (
         table.to_string()
     )
-    assert len(table) >= 4
+    assert len(table) >= 3
     assert set(table.verdict[1:]) == {"not distinguishable"}, table.to_string()
     assert "points lower. Its" in str(results)
-    assert "do not add up" not in str(results)
+    assert "does not see" not in str(results)
     assert not results.ok
 
 

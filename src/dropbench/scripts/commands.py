@@ -20,10 +20,10 @@ from dropbench.scripts.recipe import Watched
 from dropbench.scripts.wording import recipe_table
 
 
-def verify_script(*scripts: Any, **given: Any) -> Results:
+def verify_script(*scripts: Any, full: bool = False, **given: Any) -> Results:
     if len(scripts) > 1:
         raise UsageError("verify takes one script and nothing else; give the script's own arguments after --")
-    return _run("verify", [Path(scripts[0])], _parse({name: value for name, value in given.items() if value}))
+    return _run("verify", [Path(scripts[0])], _parse(given | {"full": True} if full else given))
 
 
 def compare_scripts(a: Any, b: Any, **given: Any) -> Results:

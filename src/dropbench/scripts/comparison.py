@@ -20,6 +20,7 @@ from dropbench.study.statistics import Interval, Scores, effect
 COLUMNS = ["topic", "a", "b", "effect", "low", "high", "setting", "verdict", "edit", "where"]
 CORE_SECONDS = 50.0  # for all the retraining
 REPEATS = (10, 6, 4, 3)
+LARGE = 0.03  # of accuracy or R²
 MOST_TEST_ROWS = 2000
 
 
@@ -71,6 +72,8 @@ def compared(labels: list[str], found: list[Watched]) -> tuple[dict[str, Any], l
         first, more = pairs[0][0], f", and differs in {len(pairs) - 1} more" if pairs[1:] else ""
         cause = f"its recipe is not that of {labels[0]}: it has {first.b} for {first.a} as its {first.setting}{more}"
         check = check.replace(status="fail", cause=cause, fix=first.edit, where=first.where, cause_id="other_recipe")
+    elif _is_unexplained(measured.summary):
+        check = skipped("same_recipe", "no difference was found, but the scores are too far apart for one recipe")
     return {"checks": [check], "differences": {"columns": COLUMNS, "rows": table}, "gap": measured.summary}, notes
 
 
@@ -237,13 +240,27 @@ def _plan(setups: list[Setup]) -> tuple[int, float, float]:
 
 
 def _train_all(setups: list[Setup]) -> tuple[list[Array], int, float]:
+    """With more repeats, if there is time and a large effect is still in doubt."""
     from joblib import Parallel, cpu_count, delayed
     from threadpoolctl import threadpool_limits
 
+    def trained(repeats: int, seconds: float) -> list[Array]:
+        jobs = [delayed(retrained)(setup, repeats, max(1, round(share * setup.updates))) for setup in setups]
+        return Parallel(min(cpu_count(), len(jobs)) if seconds > 8 else 1)(jobs)
+
     with threadpool_limits(1):
         repeats, share, seconds = _plan(setups)
-        jobs = [delayed(retrained)(setup, repeats, max(1, round(share * setup.updates))) for setup in setups]
-        return Parallel(min(cpu_count(), len(jobs)) if seconds > 8 else 1)(jobs), repeats, share
+        scores = trained(repeats, seconds)
+        found = (_effect(each, scores[0], each.shape == scores[0].shape, len(setups)) for each in scores[2:])
+        if 4 * seconds < CORE_SECONDS and any(abs(each.estimate) > LARGE and each.low < 0 < each.high for each in found):
+            return trained(3 * repeats, 3 * seconds), 3 * repeats, share
+    return scores, repeats, share
+
+
+def _is_unexplained(summary: dict[str, Any]) -> bool:
+    """Whether the scripts' own scores are much further apart than those of two runs of one recipe."""
+    scores = summary.get("scores")
+    return scores is not None and abs(scores[1] - scores[0]) > 5 * summary["spread"] + LARGE
 
 
 def _effect(after: Array, before: Array, is_paired: bool, comparisons: int) -> Interval:

@@ -227,7 +227,7 @@ def _dropout(a: Recipe, b: Recipe) -> Iterator[Difference]:
             swap_rates,
             where,
         )
-    elif a.network and b.network and networks.wiring(a.network) == networks.wiring(b.network):
+    elif a.network and b.network and networks.kinds(a.network) == networks.kinds(b.network):
         positions = [networks.dropout_positions(network) for network in (a.network, b.network)]
         if positions[0] != positions[1]:
             texts = [wording.layers_text(recipe, with_dropout=True) for recipe in (a, b)]

@@ -40,6 +40,10 @@ def wiring(network: Model) -> list[tuple[int, ...]]:
     return [tuple(map(rank_of, network.sources[place])) for place in ranks]
 
 
+def kinds(network: Model) -> list[str]:
+    return [network.layers[place].kind for place in core(network)]
+
+
 def sizes(network: Model) -> list[int]:
     return [int(np.prod(shape)) for shape in network.shapes.values()]
 

@@ -353,7 +353,7 @@ class Watcher:
     def _pace(self, was_close: bool) -> None:
         if was_close:
             self._burst = max(0, self._burst - 1)
-            if not any(each.close and not each.reached for each in self.pending):
+            if not any(each.close for each in self.pending):
                 self.evidence.finish()
         self._stop_the_clock()
         if not self._burst and self.backwards and not self.pending:
