@@ -18,7 +18,7 @@ from dropbench.scripts import places
 from dropbench.scripts.events import DropoutCall, Framework, LossCall, NormCall, Weight
 from dropbench.scripts.records import Pass
 from dropbench.scripts.seeds import Seeds
-from dropbench.scripts.shadowing import recorded
+from dropbench.scripts.shadowing import inner_values, recorded
 from dropbench.scripts.watcher import Watcher
 
 from . import recorder
@@ -147,6 +147,7 @@ class Taps:
             outputs = tensors_in(result)
             heads = watcher.end(made, outputs)
             made.handles = [(head, scores) for head, _, scores in heads] or [(None, each) for each in outputs]
+            made.handles += [(value, live) for value, live in inner_values(made) if live.dtype.is_floating]
             self._listen(made.close and site.differentiable)
         return result
 

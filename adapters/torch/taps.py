@@ -19,7 +19,7 @@ from dropbench.scripts import places
 from dropbench.scripts.events import Batch, DropoutCall, Framework, Head, Known, LossCall, NormCall, Source, Weight
 from dropbench.scripts.records import Pass
 from dropbench.scripts.seeds import Seeds
-from dropbench.scripts.shadowing import recorded
+from dropbench.scripts.shadowing import inner_values, recorded
 from dropbench.scripts.watcher import Watcher
 
 from .recorder import record
@@ -222,6 +222,8 @@ class Taps:
         for head, _, scores in watcher.end(made, outputs):
             if scores.requires_grad:
                 scores.register_hook(partial(_take_delta, head))
+        for value, edge in inner_values(made):
+            edge.node.register_prehook(partial(_take_from_edge, value, edge.output_nr))
         self.modules, self.owners = [], {}
         self.operations.switch(made.site.differentiable)
         return result
@@ -339,8 +341,12 @@ class Taps:
 
 
 def _take_delta(head: Head, gradient: Tensor) -> None:
-    if gradient is not None:
+    if gradient is not None and gradient.numel() == head.scores.size:
         head.delta = array(gradient).reshape(head.scores.shape)
+
+
+def _take_from_edge(head: Head, index: int, gradients: tuple[Tensor, ...]) -> None:
+    _take_delta(head, gradients[index])
 
 
 def _subclasses(kind: type) -> list[type]:

@@ -118,6 +118,7 @@ class Pass:
     heads: list[Head] = field(default_factory=list)
     fit: Fit | None = None
     recording: Any = None
+    inner: dict[int, Head] = field(default_factory=dict)  # by place, for the gradients between the layers
     wants_layers: bool = False
     handles: Any = None  # the taps' own
 

@@ -14,7 +14,7 @@ from dropbench.judge.judge import Judge
 from dropbench.judge.shadow import Step, compare_passes
 from dropbench.network import Array, Batch, Model, Trace, Weights, output_of
 from dropbench.network.rounding import EPSILON, Rounded, Values
-from dropbench.scripts.events import Weight
+from dropbench.scripts.events import Head, Weight
 from dropbench.scripts.losses import is_same
 from dropbench.scripts.mistakes import Findings
 from dropbench.scripts.networks import switched_off
@@ -63,13 +63,24 @@ def recorded(made: Pass, call: Callable[[], Any], record: Callable[[Callable], A
         return results[0]
 
     try:
-        made.recording = record(once)._replace(result=None, tensors={})
+        made.recording = record(once)._replace(result=None)
     except Exception as error:
         if started and not results:
             raise
         why = str(error) if isinstance(error, UsageError) else type(error).__name__
         findings.gap("layer_outputs", f"the model's layers could not be read ({why})", made.site.place)
     return results[0] if results else call()
+
+
+def inner_values(made: Pass) -> list[tuple[Head, Any]]:
+    """For the taps to fill in each one's gradient. The judge restarts from these, so its limits do not grow."""
+    if not made.recording:
+        return []
+    outputs, tensors = made.recording.outputs, made.recording.tensors
+    made.recording = made.recording._replace(tensors={})
+    seen = [place for place in tensors if place >= 0 and outputs[place] is not None]
+    made.inner = {place: Head(outputs[place], outputs[place]) for place in seen}
+    return [(made.inner[place], tensors[place]) for place in seen]
 
 
 def shadow(learner: Learner, backward: Backward, factor: float, findings: Findings, number: int) -> None:
@@ -104,7 +115,7 @@ def shadow(learner: Learner, backward: Backward, factor: float, findings: Findin
     if not judge.failed:
         judge.begin_again()  # it need not keep the step
     for each in read:
-        each.recording = None
+        each.recording, each.inner = None, {}
     learner.layers_shadowed += 1
     learner.layers_seconds += perf_counter() - started
 
@@ -141,6 +152,9 @@ def _step(made: Pass, backward: Backward, number: int) -> tuple[Model, Step]:
         if (place := next(same, None)) is not None and head.delta is not None:
             heads.append(model.layers[place].name)
             gradients[output_of(place)] = head.delta.reshape(values[place].shape)
+    last = max((model.places[name] for name in heads), default=-1)
+    inner = {place: each.delta for place, each in made.inner.items() if place < last and each.delta is not None}
+    gradients = {output_of(place): delta for place, delta in inner.items()} | gradients
     whole = {id(live): backward.whole.get(weight) for weight, live in made.weights.items()}
     for name, own in recording.parameters.items():
         if (gradient := whole.get(id(own.live))) is not None:
