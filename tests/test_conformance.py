@@ -40,8 +40,17 @@ def test_random_graph_is_proven(inside, framework, seed):
         {"hidden": [32, 32], "dropout": 0.99},
         {"hidden": [16] * 50, "activation": "sigmoid", "dropout": 0.1},
         {"layers": [{"kind": "dropout", "rate": 1}, {"kind": "dropout", "rate": 0.5}, {"kind": "dense", "units": 1}]},
+        {
+            "inputs": [{"shape": (4, 8)}],
+            "layers": [
+                {"kind": "dense", "units": 8},
+                {"kind": "upsample"},
+                {"kind": "global_max_pool"},
+                {"kind": "dense", "units": 1},
+            ],
+        },
     ],
-    ids=["narrow", "rate 0.99", "vanishing", "hidden masks"],
+    ids=["narrow", "rate 0.99", "vanishing", "hidden masks", "always tied"],
 )
 def test_an_extreme_network_is_proven(inside, network):
     assert unproven(inside("torch", checks_of, "torch", {"network": network})) == []

@@ -10,10 +10,11 @@ from dropbench.judge.diagnosis import Case, Diagnosis, Failure, diagnose, plain_
 from dropbench.judge.findings import NOT_FINITE, UNKNOWN, Cause, Check, Comparison, judged, skipped, where
 from dropbench.judge.masks import MaskAudit
 from dropbench.judge.shadow import Step, Unjudged, compare_passes, compare_update
-from dropbench.network import Model, output_of
+from dropbench.judge.strength import is_strong
+from dropbench.network import Model
 from dropbench.network.operations.unknown import Unknown
 from dropbench.network.reference import Reference
-from dropbench.network.rounding import TINY, Rounded
+from dropbench.network.rounding import Rounded
 
 WINDOW = 48  # steps kept for replays and for tests of one mask against another
 WINDOW_BYTES = 2_000_000_000  # or fewer, of a large network
@@ -128,31 +129,7 @@ class Judge:
     def _note_strength(self, step: Step, found: Comparison | Unjudged) -> None:
         key = (found.check, "") if found.check == "updates" else (found.check, found.name)
         if not self.could_fail.get(key):
-            self.could_fail[key] = isinstance(found, Comparison) and self._is_strong(step, found)
-
-    def _is_strong(self, step: Step, found: Comparison) -> bool:
-        if not np.isfinite(found.ratio) or found.check == "inference_dropout":
-            return True
-        if found.check == "updates":  # for one weight at least, an update that was left out would show
-            if not any(step.trace.gradients[name].any() for name in self.model.trained if name in step.trace.gradients):
-                return True
-            return bool(
-                (np.abs(found.expected.value - step.before[found.name]) > 2 * found.expected.error + TINY).any()
-            )
-        if found.could_fail() or found.layer is None:
-            return found.could_fail()
-        values = self.model.values(step.batch.x, step.trace.outputs)
-        if found.check != "gradients":
-            given = [values[source] for source in self.model.sources[found.layer]]
-            only_zeros = all(each is not None and not each.any() for each in given)  # so there is nothing to hide
-            return only_zeros or found.could_fail(_largest(given))
-        value = values[found.layer]
-        if found.name not in step.before and value is not None and not np.any(value):
-            return True  # a dropout layer that gets only zeros hides its mask, and there is no signal to follow
-        # A weight's gradient is a sum over rows and places, which a later batch norm can make cancel.
-        delta = step.trace.gradients.get(output_of(found.layer)) if found.name in step.before else None
-        terms = 0.0 if delta is None else float(np.abs(delta).sum()) / found.got.shape[-1]
-        return found.could_fail(terms) or found.could_fail(_largest(step.trace.gradients.values()))
+            self.could_fail[key] = isinstance(found, Comparison) and is_strong(self.model, step, found)
 
     def _check(self, name: str, cause: Cause) -> Check:
         weak = [array for (check, array), strong in self.could_fail.items() if check == name and not strong]
@@ -241,10 +218,6 @@ def _is_named(check: Check) -> bool:
 def _bytes(step: Step) -> int:
     arrays = (*step.trace.outputs, *step.trace.gradients.values(), *step.after.values())
     return 1 + sum(array.nbytes for array in arrays if array is not None)
-
-
-def _largest(arrays: Iterable[np.ndarray | None]) -> float:
-    return max((float(np.abs(array).max()) for array in arrays if array is not None), default=0.0)
 
 
 def _squared(array: np.ndarray) -> float:
