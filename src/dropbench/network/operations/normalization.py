@@ -18,7 +18,7 @@ from dropbench.network.operations.base import (
     Rate,
     Roles,
 )
-from dropbench.network.rounding import LIBRARY_FUNCTION, Values, doubted, size_along
+from dropbench.network.rounding import EPSILON, LIBRARY_FUNCTION, Values, doubted, size_along, value_of
 
 STARTS = {"scale": 1.0, "shift": 0.0, "mean": 0.0, "variance": 1.0}
 
@@ -46,7 +46,12 @@ class Normalization(Operation):
     def normalized(self, x: Values, mean: Values, variance: Values) -> tuple[Values, Values]:
         """The normal values, and the factor that made them."""
         inverse = 1 / np.sqrt(variance + self.epsilon)
-        return x * inverse - mean * inverse, inverse  # the order that rounds worst, which Keras uses
+
+        def of_two_products() -> Array:
+            """Keras takes x * inverse - mean * inverse, which rounds worst. Both have the same error in `inverse`."""
+            return EPSILON * (np.abs(value_of(x)) + np.abs(value_of(mean))) * value_of(inverse)
+
+        return doubted((x - mean) * inverse, x, of_two_products), inverse
 
 
 class BatchNorm(Normalization, Channelled):
