@@ -121,7 +121,8 @@ def _proof_of_port(workers: Workers, source: Source, target: Source, original: S
     def port_held() -> tuple[Side, list[Check]]:
         return reading.read(workers, target, reading.shapes_of(original)), hold(workers, target, own_rows)
 
-    ours, (ported, theirs) = workers.both(target, lambda: hold(workers, source, own_rows), port_held)
+    ours, of_port = workers.both(target, lambda: hold(workers, source, own_rows), port_held)
+    ported, theirs = of_port
     return prove(workers, [source, target], paired(original, ported), [ours, theirs], own_rows, is_port=True)
 
 

@@ -1,6 +1,5 @@
 """Hold one model, run in its own framework, to the graph that was read from it."""
 
-import gc
 import math
 from collections.abc import Callable, Iterator
 
@@ -12,6 +11,7 @@ from dropbench.judge.masks import FEWEST, MaskAudit
 from dropbench.judge.shadow import Step
 from dropbench.network import Array, Batch, BatchNorm, Model, Trace, output_of
 from dropbench.porting.agreement import agreement, reference_scores
+from dropbench.porting.memory import release_after
 from dropbench.porting.portable import Original, Portable, Traced
 from dropbench.porting.rows import generated, rows_within
 from dropbench.porting.segments import Segment, segments
@@ -42,15 +42,14 @@ class Holding:
         self.random = np.random.default_rng(0)
         self.found: list[Check] = []
         self.steps = 0
-        self.rows = rows_within(VALUES_IN_A_STEP, network, 2, 32)
-        self.is_large = self.rows == 2
         self.untrainable = [each for each in network.obstacles if each.in_training]  # the graph does not say how
         self.trains = original.trains and not self.untrainable
         self.repeats = True
         self.acted: dict[int, bool] = {}  # for each random layer that had any input, whether it ever changed it
 
     def checks(self, own_rows: Array) -> list[Check]:
-        rows, is_large = self.rows, self.is_large
+        rows = rows_within(VALUES_IN_A_STEP, self.network, 2, 32)
+        is_large = rows == 2
         self._repeat(self._rows(rows))
         self._infer(self._rows(rows), layers=not is_large)
         self._infer(self._rows(1))
@@ -63,6 +62,7 @@ class Holding:
         self._gather_more(max(sizes))
         if self.trains:
             self._gather_masks()
+        release_after(self.network)
         # After a failure no more evidence is gathered, and the want of it is no news.
         return [each for each in self._verdicts() if not (self._has_failed and each.cause_id == "too_weak")]
 
@@ -90,9 +90,10 @@ class Holding:
         return generated(self.network, count, self.random, first_kind=self.steps)
 
     def _trace(self, x: Array, deltas: list[Array] | None) -> Traced:
-        if self.is_large:
-            gc.collect()  # frameworks leave the last call's arrays in cycles
-        return self.original.trace(self.network.as_given(x), deltas)
+        release_after(self.network)
+        traced = self.original.trace(self.network.as_given(x), deltas)
+        release_after(self.network)
+        return traced
 
     def _outputs(self, x: Array) -> Array:
         return flat(self.original.outputs(self.network.as_given(x)), len(x))

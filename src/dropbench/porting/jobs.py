@@ -1,6 +1,5 @@
 """What runs beside a framework: in a worker for a file, and in the caller's process for a live model."""
 
-import gc
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -13,6 +12,7 @@ from dropbench.judge.findings import Check
 from dropbench.network import Array, Shape
 from dropbench.porting.holding import Holding, flat
 from dropbench.porting.layout import in_layout
+from dropbench.porting.memory import release_after
 from dropbench.porting.opening import opened, package_of
 from dropbench.porting.portable import Original, Portable, ShapeNeeded
 from dropbench.porting.rows import rows_within
@@ -47,6 +47,7 @@ class Read(Job[Reading]):
             if not all(map(np.array_equal, network.weights.values(), again.values())):
                 raise UsageError("it builds an untrained network; give its trained weights with --weights")
             host.kept["twin"] = None
+        release_after(network)
         return Reading(network=network, trains=original.trains)
 
 
@@ -116,5 +117,5 @@ class Write(Job[Written]):
         with TemporaryDirectory() as folder:
             writer.save(run_file("written_model", str(Path(folder, "model.py")), source), network)
             files = {"model.py": source.encode()} | {path.name: path.read_bytes() for path in Path(folder).iterdir()}
-        gc.collect()  # the model that saved the weights
+        release_after(network)
         return Written(files={name: np.frombuffer(content, np.uint8) for name, content in files.items()})

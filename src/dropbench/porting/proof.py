@@ -37,8 +37,8 @@ def prove(
     workers: Workers, sources: list[Source], pairing: Pairing, held: list[list[Check]], own_rows: Array, is_port: bool
 ) -> Proof:
     if is_port and not _takes_and_gives_alike(pairing):
-        cause = f"{pairing.b.label} does not take and give what {pairing.a.label} does"
-        pairing.differences.append(Difference("other_signature", "", cause))
+        unlike = f"{pairing.b.label} does not take and give what {pairing.a.label} does"
+        pairing.differences.append(Difference("other_signature", "", unlike))
     layers, layouts = _same_layers(pairing), [] if is_port else list(_layouts(pairing))
     notes = [f"{each}." for each in layouts if layers.status != "pass"]
     if layouts and layers.status == "pass":

@@ -4,6 +4,7 @@ from dropbench.errors import UsageError
 from dropbench.network import Shape
 from dropbench.porting.differences import Pairing, paired
 from dropbench.porting.jobs import Read
+from dropbench.porting.memory import release_after
 from dropbench.porting.pairing import Side, other_layouts
 from dropbench.porting.sources import Source
 from dropbench.porting.workers import Workers
@@ -23,6 +24,7 @@ def read(workers: Workers, source: Source, shapes: Shapes | None) -> Side:
     reading = workers.run(source, Read(source=source, shapes=shapes))
     if reading.network is None:
         raise NoShape(f"{source.label}: {reading.needs_shape}")
+    release_after(reading.network)
     return Side(source.label, reading.network, reading.trains, source.framework)
 
 
