@@ -71,6 +71,7 @@ def _load_external(tensor: onnx.TensorProto, folder: Path) -> None:
 
 def _upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
     first = operator_set(model)
+    del model.graph.value_info[:]  # early exporters noted wrong shapes, which would mislead the converter
     if first < OLDEST_CONVERTED:
         for node in list(model.graph.node):
             _modernize(node, model.graph)
