@@ -119,12 +119,13 @@ def test_a_channels_last_file_with_open_sizes_needs_its_shape(inside):
 
 @pytest.mark.parametrize("version", [1, 6])
 def test_sets_that_onnx_runtime_no_longer_runs_are_converted(inside, version):
-    flatten = "Reshape<shape=[1,6]>(x)" if version == 1 else "Flatten(x)"
-    body = f"flat = {flatten}\nproduct = MatMul(flat, w)\nsum = Add<broadcast=1>(product, b)\ny = Relu(sum)"
-    model = onnx.load(written(body, version, "(float[1,2,3] x) => (float[1,3] y)", w=(6, 3), b=(3,)))
-    w, b = map(onnx.numpy_helper.to_array, model.graph.initializer)
+    flatten = "Reshape<shape=[1,6]>(z)" if version == 1 else "Flatten(z)"
+    body = "z = Mul<broadcast=1, axis=1>(x, c)\n"
+    body += f"flat = {flatten}\nproduct = MatMul(flat, w)\nsum = Add<broadcast=1>(product, b)\ny = Relu(sum)"
+    model = onnx.load(written(body, version, "(float[1,2,3] x) => (float[1,3] y)", w=(6, 3), b=(3,), c=(2,)))
+    w, b, c = map(onnx.numpy_helper.to_array, model.graph.initializer)
     (outputs,) = port_outputs(inside, "net.onnx", rows(2, 3))
-    np.testing.assert_allclose(outputs, np.maximum(rows(2, 3).reshape(5, 6) @ w + b, 0), atol=1e-5)
+    np.testing.assert_allclose(outputs, np.maximum((rows(2, 3) * c[:, None]).reshape(5, 6) @ w + b, 0), atol=1e-5)
 
 
 def test_a_port_is_compared_with_the_file_and_a_changed_slope_is_found():

@@ -14,6 +14,7 @@ from dropbench.errors import UsageError, brief
 from dropbench.porting.portable import check_size
 
 STANDARD = ("", "ai.onnx")
+BROADCASTING = ("Add", "Sub", "Mul", "Div", "Pow")
 OLDEST_RUN = 7  # the first operator set that ONNX Runtime runs
 OLDEST_CONVERTED = 6  # and the first that ONNX's converter takes on from
 
@@ -78,12 +79,30 @@ def _upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
         for each in (each for each in model.opset_import if each.domain in STANDARD):
             each.version = OLDEST_CONVERTED
     try:
+        _broadcast_from_the_end(model)
         model = version_converter.convert_version(model, OLDEST_RUN)
-    except (RuntimeError, version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
+    except (KeyError, RuntimeError, version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
         advice = f"export it again with set {OLDEST_RUN} or a later one"
         raise UsageError(f"its operator set {first} cannot be converted ({brief(error)}); {advice}") from None
     del model.graph.value_info[:]  # the converter leaves some without a type
     return model
+
+
+def _broadcast_from_the_end(model: onnx.ModelProto) -> None:
+    """Old arithmetic names the axis at which its second input lines up, and the converter gets that wrong."""
+    graph = onnx.shape_inference.infer_shapes(model).graph
+    typed = (each for each in (*graph.input, *graph.value_info) if each.type.tensor_type.HasField("shape"))
+    ranks = {each.name: len(each.type.tensor_type.shape.dim) for each in typed}
+    ranks |= {each.name: len(each.dims) for each in graph.initializer}
+    for position, node in reversed(list(enumerate(model.graph.node))):
+        for axis in [each for each in node.attribute if each.name == "axis" and node.op_type in BROADCASTING]:
+            first, second = node.input
+            if added := list(range(ranks[second], ranks[first] - axis.i)):
+                node.input[1] = f"{node.output[0]} lined up"
+                model.graph.node.insert(
+                    position, onnx.helper.make_node("Unsqueeze", [second], node.input[1:], axes=added)
+                )
+            node.attribute.remove(axis)
 
 
 def _modernize(node: onnx.NodeProto, graph: onnx.GraphProto) -> None:
