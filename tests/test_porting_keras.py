@@ -227,6 +227,14 @@ def test_a_class_takes_its_weights_from_a_file(inside, tmp_path):
     np.testing.assert_allclose(outputs, expected, rtol=1e-5)
 
 
+def test_weights_that_leave_out_a_layer_are_refused(inside, tmp_path):
+    inside("keras", save_odd, "subclass", weights := tmp_path / "net.weights.h5")
+    with h5py.File(weights, "r+") as file:
+        del file["last"]
+    with pytest.raises(UsageError, match="net.weights.h5"):
+        dropbench.port(source("subclass"), "torch", "port", weights=weights)
+
+
 def with_old_weights(names, x):
     """The architecture of partly_frozen.h5 with nothing frozen, which Keras itself would load wrongly."""
     import keras

@@ -49,7 +49,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 WRAPPED_FUNCTIONS = ("TFOpLambda", "TensorFlowOpLayer")
 # Settings of Keras 2 that chose an implementation, repeated what the input says, or were taken and then ignored.
 DROPPED = (
-    *("implementation", "fused", "input_length", "input_dtype", "input_shape", "input_dim"),
+    *("implementation", "fused", "rng_type", "input_length", "input_dtype", "input_shape", "input_dim"),
     *("kernel_initializer", "kernel_regularizer", "kernel_constraint"),
 )
 AT_REST = (("groups", 1), ("time_major", False))  # settings that Keras 3 lacks, where they do nothing

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import h5py
 import keras
+import numpy as np
 from keras.src.saving.serialization_lib import ObjectSharingScope
 
 from dropbench.errors import UsageError, brief
@@ -99,6 +100,18 @@ def _version(archive: zipfile.ZipFile) -> str:
 
 
 def _load(model: Part, path: Path, own_file: bool) -> None:
+    """Keras passes over some weights that a file lacks, so all are marked first."""
+    variables = [variable for variable in model.layer.weights if "float" in variable.dtype]
+    for variable in variables:
+        variable.assign(np.full(variable.shape, np.nan))
+    _assign(model, path, own_file)
+    if lacking := [variable.path for variable in variables if np.isnan(variable).any()]:
+        raise UsageError(
+            f"{path.name} has no values, or NaN, for {lacking[0]}; give this model's weights, or earlier ones"
+        )
+
+
+def _assign(model: Part, path: Path, own_file: bool) -> None:
     with _explained(f"the weights in {path.name} do not fit the model"), TemporaryDirectory() as folder:
         stored, keras_2 = Path(folder, WEIGHTS), False  # Keras goes by the file's name, and users give any
         if h5py.is_hdf5(path):

@@ -45,6 +45,8 @@ class KerasModel(Original):
         self.stated = _stated_inputs(self.model, len(shapes or ()))
         specs = list(by_name(self.stated)[1].values())
         known = all(None not in spec.shape[1:] for spec in specs if spec.shape)
+        if any(spec.dtype == "string" for spec in specs):
+            raise UsageError("it takes text; give the part of the model that follows its lookup layers")
         sizes = _row_shapes(specs, shapes)
         check_size(values=sum(map(math.prod, sizes)))
 
