@@ -131,10 +131,12 @@ def test_the_mode_of_each_layer_is_read_from_the_call(inside):
 def test_penalties_constraints_and_augmentation_are_named(inside):
     augmentation = {each.layer: each.what for each in inside("keras", described, "augmented").extras}
     assert augmentation["turn"] == "it augments the images with RandomRotation"
-    extras = [each.what for each in inside("keras", described, "penalized").extras]
-    assert extras == [
-        "its kernel has the penalty L2(l2=0.01)",
+    penalized = inside("keras", described, "penalized")
+    assert not penalized.obstacles
+    assert "kernel has the penalty" in inside("keras", read_file, KERAS_2 / "2.1-images.h5")[0].extras[0].what
+    assert [each.what for each in penalized.extras] == [
         "its kernel has the constraint MaxNorm(max_value=2, axis=0)",
+        "its output has the penalty L2(l2=0.01)",
     ]
 
 
@@ -231,7 +233,7 @@ def test_weights_that_leave_out_a_layer_are_refused(inside, tmp_path):
     inside("keras", save_odd, "subclass", weights := tmp_path / "net.weights.h5")
     with h5py.File(weights, "r+") as file:
         del file["last"]
-    with pytest.raises(UsageError, match="net.weights.h5"):
+    with pytest.raises(UsageError, match=r"net\.weights\.h5"):
         dropbench.port(source("subclass"), "torch", "port", weights=weights)
 
 

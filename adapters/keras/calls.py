@@ -113,15 +113,18 @@ class Taps:
         if _is_opaque(operation):
             call = Call(type(operation), name, _tensors([arguments, options]), {}, operation)
             return self._step(call, partial(real, operation, *arguments, **options))
-        holds_layers = isinstance(operation, keras.Layer) and any(operation._flatten_layers(False, False))
-        self._scopes.append((operation, f"{name}_{{}}" if holds_layers and not _stock_class(operation) else name))
-        if operation is self.model or (isinstance(operation, keras.Model) and _is_stock(operation)):
-            self._scopes[-1] = operation, "{}"
+        self._scopes.append((operation, self._names_within(operation, name)))
         try:
             with self._activation_tapped(operation):
                 return real(operation, *arguments, **options)
         finally:
             self._scopes.pop()
+
+    def _names_within(self, operation: Any, name: str) -> str:
+        if operation is self.model or (isinstance(operation, keras.Model) and _is_stock(operation)):
+            return "{}"
+        holds_layers = isinstance(operation, keras.Layer) and any(operation._flatten_layers(False, False))
+        return f"{name}_{{}}" if holds_layers and not _stock_class(operation) else name
 
     def _name_of(self, operation: Any) -> str:
         """A name that Keras made up gives way to that of the attribute under which a user's class keeps the layer."""
@@ -137,7 +140,8 @@ class Taps:
     def _activation_tapped(self, layer: Any) -> Iterator[None]:
         """A layer's step ends where its activation begins, so that the value between them is seen."""
         real = vars(layer).get("activation")
-        if not callable(real):
+        # A user's class may keep a layer under this name, and do more with it than call it.
+        if not callable(real) or (isinstance(real, keras.Layer) and not _stock_class(layer)):
             yield
             return
 
@@ -148,10 +152,6 @@ class Taps:
             function = self._functions.get(real, real) if inspect.isfunction(real) else real
             return function(x, *arguments, **options)
 
-        # A subclass may keep a layer here, and use it in other ways than to call it.
-        if isinstance(real, keras.Layer) and not _stock_class(layer):
-            yield
-            return
         vars(layer)["activation"] = activation
         try:
             yield
@@ -186,10 +186,10 @@ class Taps:
     def _primitive(
         self, kind: Any, inputs: Any, attributes: Any, outputs: Any, op_name: Any = None, graph: Any = None
     ) -> None:
-        if not self._open and graph is None and outputs:
+        if not self._open and graph is None:
             options = dict(zip(attributes[::2], attributes[1::2], strict=True)) if attributes else {}
             name = kind.decode() if isinstance(kind, bytes) else kind
-            self.calls.append(Call(name, self._name, list(inputs), options, outputs=list(outputs)))
+            self.calls.append(Call(name, self._name, list(inputs), options, outputs=list(outputs or ())))
 
     def _step(self, call: Call, run: Callable[[], Any]) -> Any:
         self._open = call

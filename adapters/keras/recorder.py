@@ -65,6 +65,7 @@ class Reading:
             raise UsageError("an output of the model is not computed from its inputs by TensorFlow or Keras")
         for seen, read in self._steps(list(results.values())):
             self._add(seen, read)
+        self._add_branches()
         self._add_extras()
         heads = [self.places[id(each)] for each in results.values()]
         names = results if gives == "dict" else [self.graph.names[head] for head in heads]
@@ -99,10 +100,6 @@ class Reading:
                 continue
             if not given.isdisjoint(values.flowing):
                 values.flowing.update(made)
-                if any(each.dtype == tf.bool and not each.shape.rank for each in call.outputs):
-                    self.graph.obstacle(
-                        _named(call, ""), "the model's code takes a branch by the values that it computes"
-                    )
             elif not given.isdisjoint(values.varying) or _varies(call):
                 values.varying.update(made)
 
@@ -220,6 +217,16 @@ class Reading:
             isinstance(self.graph.layers[place], Arrangement) and self._holds_codes(self.graph.sources[place][0])
         )
 
+    def _add_branches(self) -> None:
+        """A single number that no operation or loss takes can only have gone to Python, which may act on it."""
+        taken = {id(each) for call in self.taps.calls for each in call.arguments}
+        taken |= {id(loss) for _, layer in self.taps.layers.values() for loss in layer._losses}
+        untaken = self.values.flowing - taken
+        for call in self.taps.calls:
+            if any(not each.shape.rank and id(each) in untaken for each in call.outputs):
+                what = "its code takes a branch by the values that it computes, or reads them in Python"
+                self.graph.obstacle(_named(call, ""), what)
+
     def _add_extras(self) -> None:
         for name, layer in self.taps.layers.values():
             for what in _extras(layer):
@@ -264,6 +271,9 @@ def _extras(layer: keras.Layer) -> Iterator[str]:
         yield f"its output has the penalty {_described(layer.activity_regularizer)}"
     elif layer._losses:
         yield "it adds a term to the loss"
+    for method in ("train_step", "compute_loss") if isinstance(layer, keras.Model) else ():
+        if getattr(type(layer), method) is not getattr(keras.Model, method):
+            yield f"it has a {method} of its own"
     if getattr(layer, "mask_zero", False):
         yield "it masks the code 0, which Keras's losses then leave out"
 

@@ -64,7 +64,7 @@ class Branching(Net):
         """Or Keras would trace the branch."""
 
     def call(self, x):
-        return super().call(x * 2.0 if tf.reduce_max(x) > 100 else x)
+        return super().call(x * 2.0 if float(tf.reduce_max(x)) > 100 else x)
 
 
 class Scaled(Net):
@@ -163,7 +163,7 @@ MODELS = {
     "overridden": lambda: around(lambda x: keras.Sequential([layers.Dropout(0.5)])(x, training=False)),
     "dropout_off": lambda: called(DropoutOff()),
     "dropout_on": lambda: around(AlwaysDrops(0.5, name="always")),
-    "penalized": lambda: around(layers.Dense(2, kernel_regularizer="l2", kernel_constraint="max_norm")),
+    "penalized": lambda: around(layers.Dense(2, kernel_constraint="max_norm", activity_regularizer="l2")),
 }
 
 
