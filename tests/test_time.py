@@ -36,6 +36,21 @@ def test_a_grid_in_every_loop(small):
     assert "A training step, batch 8" in (results.folder / "report.html").read_text()
 
 
+def test_a_graph_is_widened_and_loses_its_dropout():
+    layers = [
+        {"kind": "dense", "units": 4, "name": "first"},
+        {"kind": "gaussian_dropout", "rate": 0.2, "name": "dropped"},
+        {"kind": "add", "inputs": ["first", "dropped"]},
+        {"kind": "dense", "units": 1},
+    ]
+    experiment = dropbench.Experiment(name="graph", data={"source": "synthetic"}, network={"layers": layers})
+    results = dropbench.time(experiment, frameworks="numpy", width=6, batch=8)
+    assert results.ok
+    assert results.timings.width.tolist() == [6]
+    control = results.manifest.experiments["graph"].recipe("width 6, batch 8, no dropout").network.layers
+    assert (control[0].units, control[1].rate, control[3].units) == (6, 0, 1)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

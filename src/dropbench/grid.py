@@ -102,15 +102,14 @@ def _grid(study: Study, variant: str, widths: list[int], batches: list[int]) -> 
 
 
 def _resized(recipe: Recipe, model: Model, width: int | None, batch: int) -> dict[str, Any]:
-    network = recipe.network.model_dump(include={"hidden", "layers"}, exclude_defaults=True)
+    network: dict[str, Any] = {"hidden": [width] * len(recipe.network.hidden)} if width else {}
     if recipe.network.layers:
-        network = {"layers": [layer.model_dump() for layer in recipe.network.layers]}
-    if width and recipe.network.layers:
-        sized = [(layer, key) for layer in network["layers"] for key in ("units", "filters") if key in layer]
-        for layer, key in sized[:-1]:
-            layer[key] = width
-    elif width:
-        network = {"hidden": [width] * len(recipe.network.hidden)}
+        layers = [layer.model_dump(exclude_defaults=True) | {"kind": layer.kind} for layer in recipe.network.layers]
+        sized = [(index, key) for index, layer in enumerate(layers) for key in ("units", "filters") if key in layer]
+        for index, key in sized[:-1] if width else ():
+            if index not in model.heads:
+                layers[index][key] = width
+        network = {"layers": layers}
     # A step's time owes nothing to the rate, but a wider network or a smaller batch may diverge at the one given.
     gentler = min(1, batch / model.batch_size) * min(1, (hidden_width(model) or 1) / (width or 1))
     optimizer = {"learning_rate": recipe.optimizer.learning_rate * gentler}
@@ -121,7 +120,8 @@ def _without_dropout(network: dict[str, Any], model: Model) -> dict[str, Any]:
     if "layers" not in network:
         return network | {"dropout": 0.0, "input_dropout": 0.0}
     # At rate 0 a layer stays in the graph, for others to name, and draws nothing.
-    layers = [dict(layer) for layer in network["layers"]]
+    layers = list(network["layers"])
     for index in model.noise:
-        layers[index] = {"kind": "dropout", "rate": 0.0} | {key: layers[index][key] for key in ("name", "inputs")}
+        links = {key: value for key, value in layers[index].items() if key in ("name", "inputs")}
+        layers[index] = {"kind": "dropout", "rate": 0.0} | links
     return {"layers": layers}
