@@ -95,7 +95,7 @@ class Reading:
         values = self.values
         for call in self.taps.calls:
             given, made = set(map(id, call.arguments)), list(map(id, call.outputs))
-            values.makers |= {each: call for each in made if each not in given}
+            values.makers |= {each: call for each in made if each not in given and each not in self.places}
             if call.kind in SHAPE_ALONE:
                 continue
             if not given.isdisjoint(values.flowing):
