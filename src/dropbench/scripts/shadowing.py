@@ -110,6 +110,8 @@ def shadow(learner: Learner, backward: Backward, factor: float, findings: Findin
         step = step._replace(trace=step.trace._replace(gradients={}))
     else:
         step = _with_other_gradients(judge, step, [other for _, other in steps[:-1]], names, factor)
+        if judge.wanting and not made.inner:
+            step = _restarted(judge, step)
     if not judge.failed:
         judge.add(step, masks=False)
     if not judge.failed:
@@ -194,6 +196,20 @@ def _with_other_gradients(
             weight.l2, weight.l1 = (float(f"{each * factor:.3g}") for each in fitted[:2])
             extra[name] = fitted[2] + extra.get(name, 0.0)
     return step._replace(earlier=extra)
+
+
+def _restarted(judge: Judge, step: Step) -> Step:
+    """MXNet shows no gradient between layers, so the limits grow until they prove nothing.
+
+    Restarting from the reference's own gradients gives tighter limits than rounding is sure to keep. They count only
+    if the framework's gradients are within them.
+    """
+    given = step.trace.gradients
+    asked = {output_of(place): np.empty(0) for place in range(max(judge.model.heads))} | given
+    found = compare_passes(judge.reference, step._replace(trace=step.trace._replace(gradients=asked)))
+    own = {each.name: each.expected.value for each in found if isinstance(each, Comparison) and each.name in asked}
+    tighter = step._replace(trace=step.trace._replace(gradients=own | given))
+    return tighter if all(each.ratio <= 1 for each in _expected(judge, tighter).values()) else step
 
 
 def _penalty(found: Comparison, weight: Array) -> tuple[float, float, Values] | None:

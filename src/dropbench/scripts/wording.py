@@ -199,7 +199,7 @@ def clip_text(recipe: Recipe) -> str:
 
 def length_text(recipe: Recipe) -> str:
     epochs, updates = recipe.batches.epochs, f"{recipe.batches.updates:,} updates"
-    return updates if epochs is None else f"{round(epochs, 1):g} epochs, {updates}"
+    return updates if epochs is None else f"{round(epochs, 1):g} epoch{'' if epochs == 1 else 's'}, {updates}"
 
 
 def order_text(recipe: Recipe) -> str:
