@@ -102,6 +102,7 @@ SOUND = {
         )
     ),
     "frozen": Case(fit('"relu"', '"relu", trainable=False', OPTIMIZER, "Adamax(gradient_accumulation_steps=2)")),
+    "float64 rows": Case(tape('size=(300, 12)).astype("float32")', "size=(300, 12))")),
     "logits after softmax": Case(fit(LOSS, "keras.losses.SparseCategoricalCrossentropy(from_logits=True)")),
     "convolution": Case(fit('layers.Dense(32, activation="relu")(inputs)', CONVOLUTION)),
 }

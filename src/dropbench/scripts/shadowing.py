@@ -37,7 +37,7 @@ class Network:
 
 
 def is_due(made: Pass, affordable: bool) -> bool:
-    """Always at first. A second step shows a penalty on weights that start at zero."""
+    """Always at first, and while a check is too weak. A second step shows a penalty on weights that start at zero."""
     learner = made.learner
     if (
         learner.opaque
@@ -47,8 +47,10 @@ def is_due(made: Pass, affordable: bool) -> bool:
         return False
     if learner.network is None:
         return learner.shadowed < 4
-    is_wanting = learner.layers_shadowed < 2 or any(judge.wanting for judge in learner.network.judges.values())
-    return learner.layers_shadowed < MOST_STEPS and (affordable or (is_wanting and learner.layers_seconds < 3))
+    if learner.layers_shadowed < MOST_STEPS // 3 and any(judge.wanting for judge in learner.network.judges.values()):
+        return True
+    is_second = learner.layers_shadowed < 2 and learner.layers_seconds < 3
+    return is_second or (affordable and learner.layers_shadowed < MOST_STEPS)
 
 
 def recorded(made: Pass, call: Callable[[], Any], record: Callable[[Callable], Any], findings: Findings) -> Any:
@@ -110,7 +112,7 @@ def shadow(learner: Learner, backward: Backward, factor: float, findings: Findin
         step = step._replace(trace=step.trace._replace(gradients={}))
     else:
         step = _with_other_gradients(judge, step, [other for _, other in steps[:-1]], names, factor)
-        if judge.wanting and not made.inner:
+        if not made.inner and (judge.wanting or model.has("convolution")):
             step = _restarted(judge, step)
     if not judge.failed:
         judge.add(step, masks=False)
