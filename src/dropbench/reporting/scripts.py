@@ -89,8 +89,9 @@ def _difference(results: Results) -> Answer:
         )
     metric, scores = found["metric"], found.get("scores", found["retrained"])
     gap, unit = scores[1] - scores[0], "in R²" if metric == "r2" else "points"
-    _, low, high = found["together"]
-    is_chance = abs(gap) <= 2.5 * found["spread"] + 1 / found["rows"] if "scores" in found else low <= 0 <= high
+    together, low, high = found["together"]
+    is_real = not low <= 0 <= high and together * gap > 0  # retraining shows it too
+    is_chance = not is_real and ("scores" not in found or abs(gap) <= 2.5 * found["spread"] + 1 / found["rows"])
     size, side = _amount(abs(gap), metric), "lower" if gap < 0 else "higher"
     lead = f"{b} scores {size} {side} {unit}." if metric == "r2" else f"{b} scores {size} {unit} {side}."
     if is_chance:

@@ -123,14 +123,17 @@ def check_schedule(
             findings.fault("schedule_per_batch", framework, place, effect=effect, batches=per_epoch)
     if all(start % per_epoch == 0 for start, _ in learner.rates if start < EXACT_RATES) or epochs < 2:
         return
-    at = np.unique(np.linspace(0, learner.updates - 1, 2000).astype(int))
-    curve = rate_curve(learner.rates, at)
-    peak, last_change = max(rate for _, rate in learner.rates), learner.rates[-1][0]
-    is_spent = curve <= 0.0101 * peak
-    if is_spent[len(at) // 2 :].all() and not is_spent[: 1 + curve.argmax()].all():
-        first = int(at[curve.argmax() + is_spent[curve.argmax() :].argmax()])
-        effect = f"the learning rate is down to 1% of its peak after {first:,} of {learner.updates:,} updates"
+    if effect := _spent_early(learner.rates, learner.updates, epochs):
         findings.fault("schedule_per_batch", framework, place, effect=effect, batches=per_epoch)
-    elif last_change <= epochs + 1 and curve[-1] < learner.rates[0][1]:
-        effect = f"it is over after {last_change:,} of {learner.updates:,} updates"
-        findings.fault("schedule_per_batch", framework, place, effect=effect, batches=per_epoch)
+
+
+def _spent_early(rates: list[tuple[int, float]], updates: int, epochs: float) -> str:
+    """How a rate that changes within epochs has run down, if it does so as one meant for whole epochs would."""
+    (_, first), (first_change, _), (last_change, last) = rates[0], rates[1], rates[-1]
+    peak = max(rate for _, rate in rates)
+    later = rate_curve(rates, np.linspace(updates / 2, updates - 1, 500)).max()
+    falls_at_once = rate_curve(rates, np.array([epochs]))[0] <= 0.9 * first
+    falls_in_steps = falls_at_once and first_change > 1 and last <= 0.05 * peak
+    if later <= 0.0101 * peak or (falls_at_once and later <= 0.05 * peak) or falls_in_steps:
+        return f"the learning rate falls from {peak:.3g} to {later:.3g} in the first half of the {updates:,} updates"
+    return f"it is over after {last_change:,} of {updates:,} updates" if last_change <= epochs + 1 and last < first else ""

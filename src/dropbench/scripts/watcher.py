@@ -23,6 +23,7 @@ from dropbench.scripts.steps import Evidence, Steps
 FIRST_STEPS, LATER_STEPS = 5, 2  # shadowed in a row
 FREE_SECONDS, SHARE = 2.0, 0.01  # what the looks that no check depends on may cost: at once, and of the running time
 MOST_UNREACHED = 64  # close passes that may wait for one backward pass
+MOST_BACKWARDS = 256  # that one update may add up
 MOST_SCORED = 5000  # passes of one evaluation that are noted
 
 
@@ -49,6 +50,7 @@ class Watcher:
         self.built: Known[tuple[Place, ...]] = Known()
         self.loaded: Known[bool] = Known()
         self.steps = self.backward_passes = self.activity = 0
+        self._mark = 0  # the backward passes before the latest update
         self.cut: Counter[tuple] = Counter()
         self.spent_sources: dict[Source, Place] = {}  # asked for batches again, with no reset
         self.optimizers_made: Place | None = None  # where the latest was
@@ -57,7 +59,7 @@ class Watcher:
         self.batch: Batch | None = None
         self.evidence = Evidence()
         self.pending: list[Pass] = []  # not yet known to be learned from or scored
-        self.backwards: deque[Backward] = deque(maxlen=256)
+        self.backwards: deque[Backward] = deque(maxlen=MOST_BACKWARDS)
         self._reached: list[Pass] = []
         self._half_seen: set[Learner] = set()  # with a pass since the last backward pass that was not close
         self._squashes: list[tuple[str, Array, Array, Live]] = []
@@ -121,6 +123,8 @@ class Watcher:
         learner = site.learner
         if not site.close_looks:
             return Look.CLOSE
+        if site.learns and self.backward_passes - self._mark > MOST_BACKWARDS:  # no optimizer seems to follow
+            return Look.NONE
         if self._may_learn(site):
             wanted = self._burst or (size not in site.sizes and len(site.sizes) < 3)
             if (wanted or (learner.gathering and learner.label_index is None)) and site.unreached < MOST_UNREACHED:
@@ -151,6 +155,8 @@ class Watcher:
                 self.judge.weights_between_steps(learner, site.learns)
         if look < Look.CLOSE and site.learns:
             self._half_seen.add(learner)
+            if not look:
+                self._stop_the_clock()
         elif look < Look.CLOSE and site.run_passes < MOST_SCORED:  # a long evaluation, with gradients on
             self._stop_the_clock()
         if not look:
@@ -177,7 +183,8 @@ class Watcher:
         for earlier in self.pending[-MOST_UNREACHED:]:
             if made.x is not None and any(is_same(head.output, made.x) for head in earlier.heads):
                 earlier.feeds = True
-        made.wants_layers = site.differentiable and shadowing.is_due(made, self.affordable)
+        is_early = self.backward_passes - self._mark < 4
+        made.wants_layers = site.differentiable and is_early and shadowing.is_due(made, self.affordable)
         site.close_looks += 1
         site.sizes.add(made.rows)
         self.current, self._squashes = made, []
@@ -319,7 +326,7 @@ class Watcher:
                 )
         optimizer.updates += 1
         optimizer.mark, optimizer.was_close = self.backward_passes, changes is not None
-        self.steps += 1
+        self.steps, self._mark = self.steps + 1, self.backward_passes
         learners = [learner for learner in optimizer.learners if learner.passed]
         for learner in learners:
             _note_rate(learner, rate)
