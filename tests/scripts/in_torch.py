@@ -242,6 +242,11 @@ MISTAKEN = {
         "step()",
     ),
     "no backward": Case(loop("loss.backward()", "loss.backward"), "no_backward", "step()"),
+    "step first": Case(
+        loop("        loss.backward()\n" + STEP, STEP + "        loss.backward()\n"),
+        "gradients_cleared_early",
+        "optimizer =",
+    ),
     "no step": Case(loop("optimizer.step()", "optimizer.step"), "no_update", "optimizer ="),
     "layer in a list": Case(
         loop("nn.Linear(12, 32)", "[nn.Linear(12, 32)]", "self.first(x)", "self.first[0](x)"),

@@ -252,7 +252,9 @@ def _train_all(setups: list[Setup]) -> tuple[list[Array], int, float]:
         repeats, share, seconds = _plan(setups)
         scores = trained(repeats, seconds)
         found = (_effect(each, scores[0], each.shape == scores[0].shape, len(setups)) for each in scores[2:])
-        if 4 * seconds < CORE_SECONDS and any(abs(each.estimate) > LARGE and each.low < 0 < each.high for each in found):
+        if 4 * seconds < CORE_SECONDS and any(
+            abs(each.estimate) > LARGE and each.low < 0 < each.high for each in found
+        ):
             return trained(3 * repeats, 3 * seconds), 3 * repeats, share
     return scores, repeats, share
 

@@ -79,7 +79,9 @@ def _check_weights(watcher: Watcher) -> None:
         if left_out:
             place = learner.places.get("optimizer", watcher.optimizers_made or left_out[0].place)
             findings.fault("weights_not_in_optimizer", learner.framework.name, place, names=_named(left_out))
-        if cut_off and not learner.has_idle_output:
+        if cut_off and not any(weight.had_gradient for weight in learner.weights):  # it steps before the backward pass
+            findings.fault("gradients_cleared_early", learner.framework.name, learner.places["optimizer"])
+        elif cut_off and not learner.has_idle_output:
             findings.fault("no_gradient", learner.framework.name, cut_off[0].place, names=_named(cut_off))
         if learner.updates:
             findings.hold("trained_weights")

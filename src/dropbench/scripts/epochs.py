@@ -136,4 +136,6 @@ def _spent_early(rates: list[tuple[int, float]], updates: int, epochs: float) ->
     falls_in_steps = falls_at_once and first_change > 1 and last <= 0.05 * peak
     if later <= 0.0101 * peak or (falls_at_once and later <= 0.05 * peak) or falls_in_steps:
         return f"the learning rate falls from {peak:.3g} to {later:.3g} in the first half of the {updates:,} updates"
-    return f"it is over after {last_change:,} of {updates:,} updates" if last_change <= epochs + 1 and last < first else ""
+    return (
+        f"it is over after {last_change:,} of {updates:,} updates" if last_change <= epochs + 1 and last < first else ""
+    )

@@ -193,8 +193,8 @@ MISTAKES = {
     ),
     "no_backward": Mistake(
         "cleared_gradients",
-        "the optimizer steps with no gradients, as no backward pass comes before it",
-        "call backward() on the loss before each update",
+        "the optimizer steps with no gradients, as no backward pass reaches the model before it",
+        "call backward() before each update, on a loss that is not detached from the model",
         ("dropout_on_at_inference", "batch_norm_at_inference", "rows_leak", "scaled_differently"),
     ),
     "no_update": Mistake(
