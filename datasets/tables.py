@@ -298,16 +298,6 @@ def some(names: list[str], most: int = 10, separator: str = ", ") -> str:
 
 def read_inputs(path: Path, width: int) -> Array:
     """Rows of `width` numbers for a trained model, just as the file has them."""
-    if path.suffix.lower() in (".npy", ".npz"):
-        try:
-            loaded = np.load(path, allow_pickle=False)
-            arrays = [loaded] if isinstance(loaded, np.ndarray) else [loaded[name] for name in sorted(loaded.files)]
-        except Exception as error:
-            raise UsageError(f"{path} cannot be read as arrays: {error}") from None
-        fitting = [array for array in arrays if array.ndim > 1 and len(array) and array[0].size == width]
-        if not fitting:
-            raise UsageError(f"{path} has no array with {width} values in each row, which the model takes")
-        return min(fitting, key=len)  # of a training and a test part, the test part
     data = Data(source="table", path=str(path))
     table = read_table(path, data, [])
     if table.shape[1] not in (width, width + 1):
