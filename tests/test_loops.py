@@ -3,6 +3,8 @@
 import re
 
 import pytest
+
+import dropbench
 from specs import random_chain, random_graph
 from support import FRAMEWORKS, data_and_recipe
 
@@ -119,3 +121,8 @@ def test_steps_too_small_to_tell_prove_nothing(inside):
     fields = SMALL | {"network": SMALL["network"] | {"init": "fan_in"}, "optimizer": {"learning_rate": 1e-12}}
     found = inside("torch", prepared, "torch", fields, ["plain"])
     assert (list(found["loops"]), list(found["not_timed"])) == (["tuned"], ["plain"])
+
+
+def test_time_does_not_pass_with_nothing_timed():
+    with pytest.raises(dropbench.UsageError, match="nothing could be timed"):
+        dropbench.time("circles", frameworks="numpy", loops="plain", width=4, batch=8)

@@ -236,8 +236,8 @@ class MXNetAdapter(Adapter):
         return Trace(outputs, losses.sum(-1), gradients)
 
     def train(self, batches: Batch) -> None:
-        # Where branches join, the traced graph adds gradients in another order, and would round otherwise.
-        executor = self._executor(batches.x.shape[1:], training=True, traced=not self.model.is_chain)
+        # Beyond plain chains the leaner graph gives other numbers: where branches join, and with PReLU.
+        executor = self._executor(batches.x.shape[1:], training=True, traced=not self.model.stacks)
         for batch in each_step(batches):
             self._backpropagate(executor, batch)
             self._update()

@@ -52,7 +52,10 @@ def time(
     }.items():
         words += [flag, ",".join(_listed(value))] if value else []
     with executed(Request("time", words, [grid], parsed, data=study.data, method=method)) as folder:
-        return write_report(folder)
+        results = write_report(folder)
+    if results.ok and results.timings.empty:
+        raise UsageError("nothing could be timed: these frameworks have none of these loops; leave out --loops")
+    return results
 
 
 def _listed(given: Several) -> list[str]:
