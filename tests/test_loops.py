@@ -3,11 +3,10 @@
 import re
 
 import pytest
-
-import dropbench
 from specs import random_chain, random_graph
 from support import FRAMEWORKS, data_and_recipe
 
+import dropbench
 from dropbench.errors import JobError
 from dropbench.execution.job import Host
 from dropbench.jobs.timing import PrepareTiming

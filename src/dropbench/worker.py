@@ -16,21 +16,19 @@ from typing import IO, Any
 
 import numpy as np
 
-import dropbench
-import dropbench.adapters
-
 # Importing a job makes it known by name.
 import dropbench.datasets.backbone
 import dropbench.jobs.defaults
 import dropbench.jobs.refitting
 import dropbench.jobs.timing
 import dropbench.jobs.training
-import dropbench.porting.jobs
+import dropbench.porting.jobs  # noqa: F401
 from dropbench.adapter import Adapter
 from dropbench.errors import JobError, UsageError
 from dropbench.execution.job import Description, Host, Job, run_file
 from dropbench.messages import receive, send, unpack
 from dropbench.study.data import Dataset
+from dropbench.version import VERSION, own_folders
 
 TICK_SECONDS = 0.25
 
@@ -75,9 +73,8 @@ def start(target: str, source: str | None, device: str) -> tuple[type[Adapter], 
     adapter.use_device(device)
     seconds = process_time() - started
     versions = {name: str(import_module(name).__version__) for name in adapter.packages}
-    folders = [Path(package.__path__[0]) for package in (dropbench, dropbench.adapters)]
-    versions |= {"numpy": np.__version__, "python": platform.python_version(), "dropbench": dropbench.__version__}
-    versions["code"] = code_digest(folders, source)
+    versions |= {"numpy": np.__version__, "python": platform.python_version(), "dropbench": VERSION}
+    versions["code"] = code_digest(own_folders(), source)
     gc.freeze()  # a framework's import leaves so many objects that collections would take seconds
     has_defaults = source is None and hasattr(Host(adapter).framework, "defaults")
     return adapter, Description(

@@ -10,10 +10,9 @@ from functools import cache, lru_cache
 from types import FrameType
 from typing import NamedTuple
 
-import dropbench
-import dropbench.adapters
+from dropbench.version import own_folders
 
-OURS = tuple(folder + os.sep for folder in (*dropbench.__path__, *dropbench.adapters.__path__))
+OURS = tuple(f"{folder}{os.sep}" for folder in own_folders())
 LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, *OURS)
 Loop = ast.For | ast.While
 
