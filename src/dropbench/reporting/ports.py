@@ -34,5 +34,6 @@ def same_network_answer(results: Results) -> Answer:
         )
     if len(skipped):
         headline = "At inference, yes. In training, that is not proven."
-        return Answer(question, "bad", headline, [sentence(skipped.cause.iloc[0]), *details])
+        why = sentence(skipped.cause.iloc[0])
+        return Answer(question, "open" if results.ok else "bad", headline, [why, *details])
     return Answer(question, "good", "Yes, in the layout below." if layouts else "Yes.", details)
