@@ -93,10 +93,8 @@ def verify(framework: str, seconds: float | None, folder: str) -> bool:
         epochs = max(2, round((seconds - one) * 20 / (more - start)))
     alone, memory = timed([sys.executable, script, epochs], folder)
     watched, watched_memory = timed([*DROPBENCH, "verify", script, "--", epochs], folder)
-    added = f"{watched - alone:+.1f} s, {watched / alone - 1:+.1%}"
-    print(
-        f"{framework}: {alone:.1f} s alone, {watched:.1f} s verified ({added}); {memory:.0f} and {watched_memory:.0f} MB"
-    )
+    added, held = f"{watched - alone:+.1f} s, {watched / alone - 1:+.1%}", f"{memory:.0f} and {watched_memory:.0f} MB"
+    print(f"{framework}: {alone:.1f} s alone, {watched:.1f} s verified ({added}); {held}")
     return watched - alone <= (0.05 * alone if seconds else 10)
 
 

@@ -10,11 +10,12 @@ import numpy as np
 from dropbench.judge.findings import Check, skipped
 from dropbench.network import Array
 from dropbench.scripts import networks, wording
-from dropbench.scripts.differences import Difference, differences, normalized
+from dropbench.scripts.differences import differences, normalized
 from dropbench.scripts.losses import Goal, row_scores
 from dropbench.scripts.recipe import Recipe, Rows, Spread, Watched
 from dropbench.scripts.retraining import Setup, retrained, schedule_of
 from dropbench.scripts.rules import FORMULAS
+from dropbench.scripts.swaps import Difference
 from dropbench.study.statistics import Interval, Scores, effect
 
 COLUMNS = ["topic", "a", "b", "effect", "low", "high", "setting", "verdict", "edit", "where"]
@@ -215,8 +216,8 @@ def _seconds(setup: Setup, repeats: int) -> tuple[float, float]:
     times = []
     for updates in (1, 1, 4):
         started = process_time()
-        retrained(few, repeats if setup.network.stacks else 1, updates)
-        times.append((process_time() - started) * (1 if setup.network.stacks else repeats))
+        retrained(few, repeats, updates)
+        times.append(process_time() - started)
     step = max(times[2] - times[1], times[2] / 10) / 3
     return step * len(setup.test_x) / setup.size / 3, step * setup.updates
 
@@ -224,8 +225,12 @@ def _seconds(setup: Setup, repeats: int) -> tuple[float, float]:
 def _plan(setups: list[Setup]) -> tuple[int, float, float]:
     """The repeats and the share of each training that fit the time, and the time that they take."""
     a, b = setups[:2]
+    alone = [None if each.network.stacks else _seconds(each, 1) for each in (a, b)]
     for repeats in REPEATS:
-        (scoring, own), (_, theirs) = _seconds(a, repeats), _seconds(b, repeats)
+        (scoring, own), (_, theirs) = (
+            _seconds(each, repeats) if one is None else (repeats * one[0], repeats * one[1])
+            for each, one in zip((a, b), alone, strict=True)
+        )
         training = theirs + sum(
             own * each.updates * each.size / (a.updates * a.size)
             if each.size > a.size

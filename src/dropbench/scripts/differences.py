@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,8 +13,20 @@ from dropbench.scripts.epochs import rate_curve
 from dropbench.scripts.recipe import Recipe, WeightUse
 from dropbench.scripts.retraining import Setup
 from dropbench.scripts.rules import Rule
+from dropbench.scripts.swaps import (
+    Difference,
+    Swap,
+    close,
+    counterparts,
+    in_their_order,
+    of_layers,
+    of_part,
+    of_recipe,
+    of_setup,
+    of_weights,
+    whole_network,
+)
 
-Swap = Callable[[Setup, Setup], Setup]  # the first, with this one thing as the second has it
 NEGLIGIBLE_EPSILON = (
     1e-6  # up to this, its side of Adam's bias correction, which no script can choose, is no difference
 )
@@ -26,57 +38,6 @@ LAST_BATCH = {
     "padded": "fill the short last batch up with the first rows",
     "weighted_as_full": "divide the short last batch's loss by the full batch size",
 }
-
-
-class Difference(NamedTuple):
-    topic: str
-    setting: str
-    a: str
-    b: str
-    edit: str  # that makes the second match
-    swap: Swap | None
-    where: str = ""  # in the second
-
-
-def close(one: float | None, other: float | None, tolerance: float = 0.005) -> bool:
-    return one == other or (one is not None and other is not None and math.isclose(one, other, rel_tol=tolerance))
-
-
-def of_recipe(*fields: str) -> Swap:
-    return lambda a, b: replace(a, recipe=a.recipe.replace(**{name: getattr(b.recipe, name) for name in fields}))
-
-
-def of_setup(*fields: str) -> Swap:
-    return lambda a, b: replace(a, **{name: getattr(b, name) for name in fields})
-
-
-def of_part(part: str, *fields: str) -> Swap:
-    def swap(a: Setup, b: Setup) -> Setup:
-        changes = {name: getattr(getattr(b.recipe, part), name) for name in fields}
-        return replace(a, recipe=a.recipe.replace(**{part: getattr(a.recipe, part).replace(**changes)}))
-
-    return swap
-
-
-def counterparts(a: Recipe, b: Recipe) -> list[WeightUse]:
-    """For each of the first's weights, the second's in the same place, or else one with the same role."""
-    found = []
-    for weight in a.weights:
-        own, others = ([each for each in recipe.weights if each.role == weight.role] for recipe in (a, b))
-        rank = next(index for index, each in enumerate(own) if each is weight)
-        found.append(others[-1 if rank == len(own) - 1 else min(rank, max(0, len(others) - 2))] if others else weight)
-    return found
-
-
-def with_weights_of(a: Recipe, b: Recipe, *fields: str) -> Recipe:
-    pairs = zip(a.weights, counterparts(a, b), strict=True)
-    return a.replace(
-        weights=tuple(own.replace(**{name: getattr(other, name) for name in fields}) for own, other in pairs)
-    )
-
-
-def of_weights(*fields: str) -> Swap:
-    return lambda a, b: replace(a, recipe=with_weights_of(a.recipe, b.recipe, *fields))
 
 
 def normalized(recipe: Recipe, other: Recipe) -> Recipe:
@@ -119,23 +80,8 @@ def has_same_weights(a: Recipe, b: Recipe) -> bool:
     return [(w.role, math.prod(w.shape)) for w in a.weights] == [(w.role, math.prod(w.shape)) for w in b.weights]
 
 
-def _whole_network(a: Setup, b: Setup) -> Setup:
-    """With the loss too if the outputs differ, and with the second's first weights if the first's do not fit."""
-    fits = networks.sizes(a.network) == networks.sizes(b.network)
-    shapes = b.network.shapes.values()
-    first = [each.reshape(shape) for each, shape in zip(a.first, shapes, strict=True)] if fits else b.first
-    own = ("trained", "rate_share", "l2", "l1", "weight_decay", "max_norm", "max_norm_reversed")
-    recipe = a.recipe.replace(weights=with_weights_of(b.recipe, a.recipe, *own).weights, network=b.recipe.network)
-    network = networks.with_dropouts(b.network, b.recipe.dropouts, a.recipe.dropouts)
-    rows: dict = {name: networks.in_layout(getattr(a, name), a.network, b.network) for name in ("x", "test_x")}
-    if a.network.inputs != b.network.inputs:
-        rows = {name: getattr(b, name) for name in ("x", "y", "test_x", "test_y")}
-    loss = a.loss if a.network.widths[-1] == b.network.widths[-1] else b.loss
-    return replace(a, recipe=recipe, network=network, first=first, loss=loss, **rows)
-
-
 def _layers(a: Recipe, b: Recipe) -> Iterator[Difference]:
-    whole = _told("layers", "layers", wording.layers_text, a, b, "build the layers {}", _whole_network)
+    whole = _told("layers", "layers", wording.layers_text, a, b, "build the layers {}", whole_network)
     if a.norms_in_training != b.norms_in_training or a.norms_at_inference != b.norms_at_inference:
         swap = of_recipe("norms_in_training", "norms_at_inference")
         yield _told("layers", "batch norm's mode", wording.norm_mode_text, a, b, "have batch norm use {}", swap)
@@ -158,26 +104,7 @@ def _layers(a: Recipe, b: Recipe) -> Iterator[Difference]:
         edit = f"set {what} to {own_value}"
         if (kind, name, b.framework) == ("batch_norm", "momentum", "torch"):
             edit = f"pass momentum={1 - float(own_value):.5g} to batch norm, as PyTorch's weighs the new value"
-        yield Difference("layers", what, own_value, their_value, edit, _of_layers(ranks, name))
-
-
-def _of_layers(ranks: list[int], name: str) -> Swap:
-    def swap(a: Setup, b: Setup) -> Setup:
-        others = {}
-        for place, theirs in (
-            (networks.core(a.network)[r], b.network.layers[networks.core(b.network)[r]]) for r in ranks
-        ):
-            own = a.network.layers[place]
-            kept = {
-                key: value for key, value in own if key in networks.BESIDE_THE_POINT & type(theirs).model_fields.keys()
-            }
-            others[place] = theirs.replace(**kept) if name == "kind" else own.replace(**{name: getattr(theirs, name)})
-        try:
-            return replace(a, network=a.network.swapped(others))
-        except ValueError:  # it fits only together with the other changes
-            return _whole_network(a, b)
-
-    return swap
+        yield Difference("layers", what, own_value, their_value, edit, of_layers(ranks, name))
 
 
 def _dropout(a: Recipe, b: Recipe) -> Iterator[Difference]:
@@ -433,17 +360,6 @@ def _init(a: Recipe, b: Recipe) -> Iterator[Difference]:
         )
 
 
-def _in_their_order(a: Setup, b: Setup) -> Setup:
-    """Unshuffled rows matter by how their labels are ordered."""
-    swapped = of_part("batches", "shuffled")(a, b)
-    if b.recipe.batches.shuffled:
-        return swapped
-    own, theirs = (each.y.reshape(len(each.y), -1)[:, 0] for each in (a, b))
-    ranks = np.argsort(np.argsort(theirs[np.arange(len(own)) * len(theirs) // len(own)], kind="stable"))
-    order = np.argsort(own, kind="stable")[ranks]
-    return replace(swapped, x=a.x[order], y=a.y[order])
-
-
 def _batches(a: Recipe, b: Recipe) -> Iterator[Difference]:
     one, other = a.batches, b.batches
     if one.size != other.size and not one.per_epoch == other.per_epoch == 1:
@@ -458,7 +374,7 @@ def _batches(a: Recipe, b: Recipe) -> Iterator[Difference]:
         )
     if None not in (one.shuffled, other.shuffled) and one.shuffled != other.shuffled:
         edit = f"pass shuffle={one.shuffled} to {SHUFFLE[b.framework]}"
-        yield _told("batches", "order of the rows", wording.order_text, a, b, edit, _in_their_order)
+        yield _told("batches", "order of the rows", wording.order_text, a, b, edit, in_their_order)
     if one.last and other.last and one.last != other.last:
         yield _told(
             "batches",

@@ -1,0 +1,110 @@
+"""A difference between two recipes, and the ways to give the first recipe one thing of the second."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from dropbench.scripts import networks
+from dropbench.scripts.recipe import Recipe, WeightUse
+from dropbench.scripts.retraining import Setup
+
+Swap = Callable[[Setup, Setup], Setup]  # the first, with this one thing as the second has it
+
+
+class Difference(NamedTuple):
+    topic: str
+    setting: str
+    a: str
+    b: str
+    edit: str  # that makes the second match
+    swap: Swap | None
+    where: str = ""  # in the second
+
+
+def close(one: float | None, other: float | None, tolerance: float = 0.005) -> bool:
+    return one == other or (one is not None and other is not None and math.isclose(one, other, rel_tol=tolerance))
+
+
+def of_recipe(*fields: str) -> Swap:
+    return lambda a, b: replace(a, recipe=a.recipe.replace(**{name: getattr(b.recipe, name) for name in fields}))
+
+
+def of_setup(*fields: str) -> Swap:
+    return lambda a, b: replace(a, **{name: getattr(b, name) for name in fields})
+
+
+def of_part(part: str, *fields: str) -> Swap:
+    def swap(a: Setup, b: Setup) -> Setup:
+        changes = {name: getattr(getattr(b.recipe, part), name) for name in fields}
+        return replace(a, recipe=a.recipe.replace(**{part: getattr(a.recipe, part).replace(**changes)}))
+
+    return swap
+
+
+def counterparts(a: Recipe, b: Recipe) -> list[WeightUse]:
+    """For each of the first's weights, the second's in the same place, or else one with the same role."""
+    found = []
+    for weight in a.weights:
+        own, others = ([each for each in recipe.weights if each.role == weight.role] for recipe in (a, b))
+        rank = next(index for index, each in enumerate(own) if each is weight)
+        found.append(others[-1 if rank == len(own) - 1 else min(rank, max(0, len(others) - 2))] if others else weight)
+    return found
+
+
+def with_weights_of(a: Recipe, b: Recipe, *fields: str) -> Recipe:
+    pairs = zip(a.weights, counterparts(a, b), strict=True)
+    return a.replace(
+        weights=tuple(own.replace(**{name: getattr(other, name) for name in fields}) for own, other in pairs)
+    )
+
+
+def of_weights(*fields: str) -> Swap:
+    return lambda a, b: replace(a, recipe=with_weights_of(a.recipe, b.recipe, *fields))
+
+
+def whole_network(a: Setup, b: Setup) -> Setup:
+    """With the loss too if the outputs differ, and with the second's first weights if the first's do not fit."""
+    fits = networks.sizes(a.network) == networks.sizes(b.network)
+    shapes = b.network.shapes.values()
+    first = [each.reshape(shape) for each, shape in zip(a.first, shapes, strict=True)] if fits else b.first
+    own = ("trained", "rate_share", "l2", "l1", "weight_decay", "max_norm", "max_norm_reversed")
+    recipe = a.recipe.replace(weights=with_weights_of(b.recipe, a.recipe, *own).weights, network=b.recipe.network)
+    network = networks.with_dropouts(b.network, b.recipe.dropouts, a.recipe.dropouts)
+    rows: dict = {name: networks.in_layout(getattr(a, name), a.network, b.network) for name in ("x", "test_x")}
+    if a.network.inputs != b.network.inputs:
+        rows = {name: getattr(b, name) for name in ("x", "y", "test_x", "test_y")}
+    loss = a.loss if a.network.widths[-1] == b.network.widths[-1] else b.loss
+    return replace(a, recipe=recipe, network=network, first=first, loss=loss, **rows)
+
+
+def of_layers(ranks: list[int], name: str) -> Swap:
+    def swap(a: Setup, b: Setup) -> Setup:
+        others = {}
+        for place, theirs in (
+            (networks.core(a.network)[r], b.network.layers[networks.core(b.network)[r]]) for r in ranks
+        ):
+            own = a.network.layers[place]
+            kept = {
+                key: value for key, value in own if key in networks.BESIDE_THE_POINT & type(theirs).model_fields.keys()
+            }
+            others[place] = theirs.replace(**kept) if name == "kind" else own.replace(**{name: getattr(theirs, name)})
+        try:
+            return replace(a, network=a.network.swapped(others))
+        except ValueError:  # it fits only together with the other changes
+            return whole_network(a, b)
+
+    return swap
+
+
+def in_their_order(a: Setup, b: Setup) -> Setup:
+    """Unshuffled rows matter by how their labels are ordered."""
+    swapped = of_part("batches", "shuffled")(a, b)
+    if b.recipe.batches.shuffled:
+        return swapped
+    own, theirs = (each.y.reshape(len(each.y), -1)[:, 0] for each in (a, b))
+    ranks = np.argsort(np.argsort(theirs[np.arange(len(own)) * len(theirs) // len(own)], kind="stable"))
+    order = np.argsort(own, kind="stable")[ranks]
+    return replace(swapped, x=a.x[order], y=a.y[order])
