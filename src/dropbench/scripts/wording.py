@@ -216,7 +216,7 @@ def lines(recipe: Recipe) -> list[Line]:
     batches, inputs = recipe.batches, recipe.inputs
     found = [
         Line("layers", "layers", layers_text(recipe)),
-        Line("dropout", "rate", dropout_text(recipe.dropouts)),
+        Line("dropout", "dropout", dropout_text(recipe.dropouts)),
         Line("loss", "loss", loss_text(recipe)),
         Line("loss", "reduction", scale_text(recipe)),
         Line("optimizer", "optimizer", optimizer_text(recipe)),
