@@ -10,7 +10,8 @@ import numpy as np
 
 from dropbench.datasets.tables import read_inputs
 from dropbench.errors import UsageError, brief
-from dropbench.network import Array, Shape
+from dropbench.network import Array, Model, Shape
+from dropbench.network.operations.arithmetic import Affine
 from dropbench.porting.pairing import input_views
 from dropbench.porting.portable import Portable, check_size
 
@@ -129,7 +130,19 @@ def generated(network: Portable, rows: int, random: np.random.Generator, first_k
     pixels[:] = random.random(pixels.shape)
     sparse[random.random(sparse.shape) > 0.3] = 0
     large *= 10
-    return fitted_to(network, x, random)
+    return fitted_to(network, _before_scaling(network.model, x), random)
+
+
+def _before_scaling(model: Model, x: Array) -> Array:
+    """The rows that become `x` in a model that begins by scaling its input, as from pixels of 0 to 255."""
+    scalings = []
+    for index, layer in enumerate(model.layers if len(model.named_inputs) == 1 else ()):
+        if not isinstance(layer, Affine) or model.sources[index] != (index - 1,):
+            break
+        scalings.append(layer.constants(model.input_shape(index)))
+    for times, plus in reversed(scalings):
+        x = ((model.split(x)[-1] - plus) / np.where(times, times, 1)).reshape(x.shape).astype(np.float32)
+    return x
 
 
 def rows_within(values: float, network: Portable, fewest: int, most: int) -> int:
