@@ -27,6 +27,7 @@ def in_layout(network: Portable, channels_last: bool) -> Portable:
     model, graph = network.model, Graph()
     moved: dict[int, Moved] = {}
     transposes: dict[tuple[int, Axes], int] = {}
+    flattened: set[int] = set()  # only a first flatten of flat rows is kept, which lets the model take images too
     tied = {place for index, layer in enumerate(model.layers) if layer.shares for place in (index, model.owner(index))}
 
     def arranged(old: int, axes: Axes) -> int:
@@ -42,6 +43,12 @@ def in_layout(network: Portable, channels_last: bool) -> Portable:
     for index, (layer, sources) in enumerate(zip(model.layers, model.sources, strict=True)):
         shape, weights = model.input_shape(index), of_layer(network.weights, index)
         axes = _unmoved(shape)
+        if isinstance(layer, Flatten) and len(shape) == 1 and sources[0] in flattened:
+            moved[index] = moved[sources[0]]
+            flattened.add(index)
+            continue
+        if isinstance(layer, Flatten) or flattened.issuperset(sources):
+            flattened.add(index)
         if isinstance(layer, Transpose):
             place, now = moved[sources[0]]
             moved[index] = Moved(place, tuple(now[axis - 1] for axis in layer.order))
