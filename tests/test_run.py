@@ -78,9 +78,9 @@ def test_a_quick_run_says_so_everywhere(small, capsys, tmp_path):
         ("hidden =", "hiden =", ["network", "'hiden'", "hidden"]),
         ("0.3", "1.5", ["variants.dropout.network.dropout", "1.5"]),
         ('"sonar"', '"sonnar"', ["data.source", "sonar"]),
-        ("hidden = [8]", 'hidden = [8]\nactivation = "elu"', ["network.activation", "'relu'"]),
+        ("hidden = [8]", 'hidden = [8]\nactivation = "mish"', ["network.activation", "'relu'"]),
         ("[training]", "[optimizer]\nmomentum = 0.9\n[training]", ["adam has no momentum"]),
-        ("folds = 3", "folds = 100", ["'R' has 97 rows"]),
+        ("folds = 3", "folds = 300", ["300 folds", "208"]),
         ("folds = 3", "", ["split.folds"]),
         ("[8]", "[900000, 900000]", ["GB of memory"]),
         ("[data]", "format = 2\n[data]", ["format"]),
@@ -99,7 +99,7 @@ def test_a_wrong_experiment_exits_2_before_training(old, new, words, tmp_path, c
     ("arguments", "words"),
     [
         ("run sonnar", "circles"),
-        ("run sonar --frameworks jax", "mxnet"),
+        ("run sonar --frameworks paddle", "mxnet"),
         ("run sonar --repeats 0", "repeats"),
         ("run sonar --frameworks numpy --device cuda", "CPU only"),
         ("run sonar --frameworks torch@/no/python", "no interpreter"),
@@ -144,7 +144,8 @@ def test_a_fault_that_begins_late_is_caught_at_the_end_of_training(small, tmp_pa
     (tmp_path / "tired.py").write_text(
         "from dropbench.adapters.numpy import NumpyAdapter, Reference\nclass Tired(NumpyAdapter):\n"
         "    def step(self, batch):\n        if self.updates == 100:\n"
-        "            layers = [each.replace(rate=0) for each in self.reference.model.layers]\n"
+        "            layers = [each.replace(rate=0) if each.kind == 'dropout' else each\n"
+        "                      for each in self.reference.model.layers]\n"
         "            self.reference = Reference(self.reference.model.replace(layers=layers))\n"
         "        return super().step(batch)\n"
     )
