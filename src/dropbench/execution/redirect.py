@@ -149,6 +149,8 @@ def _converted(path: Any, route: Callable[[str], str]) -> Any:
     """A routed path of the type that came. Open files, descriptors and addresses pass unchanged."""
     if isinstance(path, ctypes.c_char_p):
         return ctypes.c_char_p(_converted(path.value, route))
+    if type(path).__name__ == "EagerTensor":  # TensorFlow's summary writer takes its folder so
+        path = path.numpy()
     if not isinstance(path, str | bytes | os.PathLike):
         return path
     text = os.fsdecode(path)
