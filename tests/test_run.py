@@ -136,7 +136,7 @@ def test_your_own_adapter(small, tmp_path):
     assert done.returncode == 1
     assert "adds Adam's epsilon after bias correction" in done.stdout
     assert "step 1, layer 0 (dense) weight" in done.stdout
-    assert "failed parity, and is not ranked" in done.stdout
+    assert "slip is not ranked" in done.stdout
     assert len(ElementTree.parse("new/junit.xml").findall(".//failure")) == 2
 
 

@@ -33,6 +33,7 @@ from dropbench.network import (
 
 from ..code import Site, units_first, units_last
 from .operations import ATTRIBUTES, NAMES, TABLE
+from .operations.normalization import AS_IMAGES, crashing_norms
 from .stacks import SGD, stacked_layer
 
 SMALLEST_RATE = 1e-36  # the update operators refuse a rate too small for float32
@@ -46,8 +47,11 @@ class Network:
         self.blocks: list[Any] = []
         self.calls: list[Any] = []
         self.parameters: dict[str, mx.gluon.Parameter] = {}  # by the spec's names
+        as_images = crashing_norms(model)
         for index, layer in enumerate(model.layers):
             code = TABLE.code(layer, site := Site.of(model, index))
+            if index in as_images:
+                code = code._replace(call=AS_IMAGES)
             block, call = code.built(site, NAMES | {"F": F})
             self.blocks.append(self.blocks[model.owner(index)] if layer.shares else block)
             self.calls.append(call)

@@ -13,6 +13,7 @@ from ..code import units_first
 from ..listing import Listing, helpers
 from . import layers
 from .operations import ATTRIBUTES, TABLE
+from .operations.normalization import AS_IMAGES, crashing_norms
 
 CHANNELS_LAST = False
 RESERVED = {*dir(nn.HybridBlock), *vars(layers), "F", "np", "options", "Model", "Path", "WEIGHTS"}
@@ -64,15 +65,9 @@ def _freezing(listing: Listing, name: str) -> str:
 
 
 def _listing(network: Portable) -> Listing:
-    """After a batch norm of 1x1 images, oneDNN's cache crashes MXNet on one of as many flat values."""
-    listing, model = Listing(network, TABLE, RESERVED), network.model
-    shapes = {
-        index: model.row_shapes[index] for index, layer in enumerate(model.layers) if isinstance(layer, BatchNorm)
-    }
-    for index, shape in shapes.items():
-        if len(shape) == 1 and {(*shape, 1), (*shape, 1, 1)} & set(shapes.values()):
-            as_images = "F.flatten({layer}(F.reshape({0}, (0, 0, 1, 1))))"
-            listing.codes[index] = listing.codes[index]._replace(call=as_images)
+    listing = Listing(network, TABLE, RESERVED)
+    for index in crashing_norms(network.model):
+        listing.codes[index] = listing.codes[index]._replace(call=AS_IMAGES)
     return listing
 
 

@@ -2,6 +2,7 @@
 
 import math
 
+from dropbench.network import Model
 from dropbench.network.operations.normalization import BatchNorm, LayerNorm, Normalization
 from dropbench.porting.portable import setting
 
@@ -9,6 +10,15 @@ from ...code import Code, Site, called, unless
 from ...dataflow import forms
 from ...dataflow.program import Read, Value, Weight, matched, read, require
 from .table import READERS, TABLE
+
+AS_IMAGES = "F.flatten({layer}(F.reshape({0}, (0, 0, 1, 1))))"
+
+
+def crashing_norms(model: Model) -> list[int]:
+    """After a batch norm of 1x1 images, oneDNN's cache crashes on one of as many flat values. Call those AS_IMAGES."""
+    shapes = {index: model.row_shapes[index] for index, layer in enumerate(model.layers) if layer.kind == "batch_norm"}
+    flat = {index: shape for index, shape in shapes.items() if len(shape) == 1}
+    return [index for index, shape in flat.items() if {(*shape, 1), (*shape, 1, 1)} & set(shapes.values())]
 
 
 def _parts(layer: Normalization) -> dict:

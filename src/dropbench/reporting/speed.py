@@ -62,8 +62,11 @@ def winner(rivals: pd.DataFrame, measure: Measure) -> str | None:
 def speed_answers(results: Results) -> list[Answer]:
     table, is_grid = named_timings(results), results.manifest.kind == "time"
     if table.empty:
+        reasons = _left_out(results)
         return (
-            [Answer("Which framework is fastest?", "open", "Nothing was timed.", _left_out(results))] if is_grid else []
+            [Answer("Which framework is fastest?", "open", "None can be ranked.", reasons)]
+            if is_grid or reasons
+            else []
         )
     loop = leading_loop(table)
     details = list(_grid_details(table, loop) if is_grid else _run_details(table))
