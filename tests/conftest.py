@@ -35,6 +35,7 @@ def inside():
 
     yield call
     for process in processes.values():
+        process.submit(os._exit, 0)  # TensorFlow takes most of a minute to free what the tests built
         process.shutdown()
 
 

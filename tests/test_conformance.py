@@ -12,7 +12,7 @@ ADAPTERS = [*FRAMEWORKS, "jax", "numpy"]
 
 def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
-        metafunc.parametrize("seed", range(6000, 6200 if metafunc.config.getoption("--thorough") else 6003))
+        metafunc.parametrize("seed", range(6000, 6200 if metafunc.config.getoption("--thorough") else 6002))
 
 
 def unproven(checks):

@@ -62,7 +62,10 @@ class Judge:
 
     @property
     def failed(self) -> bool:
-        return any(worst.found.ratio > 1 for worst in self.worst.values())
+        return any(map(self.has_failed, self.worst))
+
+    def has_failed(self, check: str) -> bool:
+        return check in self.worst and self.worst[check].found.ratio > 1
 
     @property
     def seen_enough(self) -> bool:
@@ -115,7 +118,7 @@ class Judge:
         diagnoses: dict[str, tuple[Diagnosis | None, Cause]] = {}
         with np.errstate(all="ignore"):
             for name in ("layer_outputs", "same_outputs", "inference_dropout", *QUANTITIES[1:]):
-                if name in self.worst and self.worst[name].found.ratio > 1:
+                if self.has_failed(name):
                     earlier = [diagnoses[each] for each in FOLLOWS.get(name, ()) if each in diagnoses]
                     diagnoses[name] = self._diagnosed(self.worst[name], earlier[-1] if earlier else None)
         present = {check for check, _ in self.could_fail}

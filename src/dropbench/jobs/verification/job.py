@@ -116,7 +116,9 @@ def _all_checks(host: Host, network: Adapter, feed: Feed, judge: Judge) -> list[
     model, inference = feed.model, Inference(host, feed.model)
     first, snapshots = _shadow(host, network, feed, judge)
     inference.show_in_full(network, sample_inputs(feed), feed.mask_seed ^ 2)
-    draws.draw_more(network, feed, judge.masks)
+    large_batches = not judge.has_failed("loss")  # a loss that broadcasts takes the square of the rows
+    if large_batches:
+        draws.draw_more(network, feed, judge.masks)
 
     # Another network, on another seed and on weights under which every layer has work to do.
     other = host.adapter(model, _lively_weights(feed), feed.mask_seed ^ 1)
@@ -125,13 +127,15 @@ def _all_checks(host: Host, network: Adapter, feed: Feed, judge: Judge) -> list[
         other, many := sample_inputs(feed, MANY_ROWS), rows=np.linspace(0, many.shape[-2] - 1, 48, dtype=int)
     )
     again = _shadow_again(other, judge, [step.batch for step in first])
-    draws.draw_more(other, feed, judge.masks)
-    for index in judge.masks.lacking():
-        for events in draws.draws_alone(host, model, index, feed.mask_seed ^ (8 + index)):
-            judge.masks.add_alone(index, events)
+    if large_batches:
+        draws.draw_more(other, feed, judge.masks)
+        for index in judge.masks.lacking():
+            for events in draws.draws_alone(host, model, index, feed.mask_seed ^ (8 + index)):
+                judge.masks.add_alone(index, events)
 
     drawn = [[draws.events_of(model, step) for step in steps] for steps in (first, again)]
-    seed = [draws.check_other_seed(host, feed, *drawn)] if judge.masks.layers and len(feed.members) == 1 else []
+    tests_seed = judge.masks.layers and large_batches and len(feed.members) == 1
+    seed = [draws.check_other_seed(host, feed, *drawn)] if tests_seed else []
     fast_loop = check_fast_loop(host, feed, snapshots)
     if fast_loop.status == "fail":
         repeated = first_step(feed.network(host.adapter), model, first[0].batch)
