@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics, model_selection, preprocessing
 
+import dropbench
 from dropbench.study import statistics
 from dropbench.study.data import Dataset
 from dropbench.study.experiment import Split
@@ -116,3 +117,19 @@ def test_no_threshold_has_a_better_balanced_accuracy(seed):
     false_alarms, hits, _ = metrics.roc_curve(y, scores)
     found = metrics.balanced_accuracy_score(y, scores > best_threshold(y, scores))
     assert found == pytest.approx((1 + hits - false_alarms).max() / 2)
+
+
+def test_repeats_by_time_are_repeats_of_one_split(tmp_path):
+    x = np.random.default_rng(0).normal(size=(120, 2))
+    rows = (f"{np.datetime64('2020-01-01') + day},{a},{b},{a > b}\n" for day, (a, b) in enumerate(x))
+    (tmp_path / "days.csv").write_text("day,a,b,y\n" + "".join(rows))
+    experiment = dropbench.Experiment(
+        name="days",
+        data={"source": "table", "path": str(tmp_path / "days.csv"), "time": "day"},
+        split={"folds": 3, "by_time": True},
+        network={"hidden": [4]},
+        training={"epochs": 2},
+        variants={"baseline": {}, "dropout": {"network": {"dropout": 0.5}}},
+    )
+    results = dropbench.run(experiment, repeats=2, frameworks="numpy", timing=False)
+    assert set(results.effects.covers) == {"the folds of one split, and the seeds"}

@@ -63,6 +63,15 @@ class Optimizer(Frozen):
             return {"weight_decay": ADAMW_DECAY} | fields | {"kind": "adam"}
         return fields
 
+    def changed(self, changes: dict[str, Any]) -> dict[str, Any]:
+        """Its fields with these changes. Another kind starts from its own defaults."""
+        fields, kind = self.model_dump(), changes.get("kind", self.kind)
+        if kind == "adamw" and not self.weight_decay:
+            del fields["weight_decay"]
+        if kind != self.kind and (kind, self.kind) != ("adamw", "adam"):
+            fields = {name: value for name, value in fields.items() if name not in self.own_settings}
+        return fields | changes
+
     def of_group(self, group: Group) -> Self:
         return self.replace(groups=(), **group.model_dump(exclude={"layers"}, exclude_none=True))
 

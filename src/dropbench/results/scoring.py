@@ -75,7 +75,9 @@ class Table:
     def scores(self) -> dict[Aspect, Scores]:
         if not self.split.folds:
             return {aspect: Scores(rows, None) for aspect, rows in self.aspects.items()}
-        one_split = bool(self.split.validation) and all(_alike(self.folds[0], folds) for folds in self.folds[1:])
+        # A format 1 experiment has neither setting, and keeps the verdicts that it had.
+        may_be_one = bool(self.split.validation) or self.split.by_time
+        one_split = may_be_one and all(_alike(self.folds[0], folds) for folds in self.folds[1:])
         folds = np.where(self.unscored, -1, self.folds)
         return {aspect: Scores(rows, folds, one_split) for aspect, rows in self.aspects.items()}
 

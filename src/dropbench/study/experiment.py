@@ -151,6 +151,13 @@ class Variant(Frozen):
     published_sd: Rate | None = None
 
 
+def _without_adamw(variant: Any) -> Any:
+    match variant:
+        case {"optimizer": {"kind": kind} as changes} if kind != "adamw":
+            return variant | {"optimizer": {"weight_decay": 0.0} | changes}
+    return variant
+
+
 class Experiment(Recipe):
     format: Literal[1] = 1
     name: Annotated[str, Field(min_length=1)]
@@ -161,6 +168,16 @@ class Experiment(Recipe):
     repeats: int = Field(default=1, ge=1, le=100_000)
     metric: Metric | None = None  # by default accuracy, balanced accuracy for uneven classes, or R²
     margin: float = Field(default=0.02, gt=0, lt=1)  # frameworks whose scores differ by less are equivalent
+
+    @model_validator(mode="before")
+    @classmethod
+    def _variants_leave_adamw(cls, fields: Any) -> Any:
+        """AdamW is stored as Adam with a decay, so a variant of another kind must say that it has none."""
+        match fields:
+            case {"optimizer": {"kind": "adamw", **settings}, "variants": dict(variants)}:
+                if "weight_decay" not in settings:
+                    return fields | {"variants": {name: _without_adamw(each) for name, each in variants.items()}}
+        return fields
 
     @model_validator(mode="after")
     def _variants_are_valid(self) -> Self:
@@ -174,13 +191,9 @@ class Experiment(Recipe):
         return self
 
     def recipe(self, variant: str) -> Recipe:
-        parts = {}
-        for part in Recipe.model_fields:
-            base, changes = getattr(self, part).model_dump(), getattr(self.variants[variant], part)
-            if part == "optimizer" and changes.get("kind", base["kind"]) != base["kind"]:
-                base = {name: value for name, value in base.items() if name not in self.optimizer.own_settings}
-            parts[part] = base | changes
-        return Recipe.model_validate(parts)
+        changes = self.variants[variant]
+        parts = {part: getattr(self, part).model_dump() | getattr(changes, part) for part in Recipe.model_fields}
+        return Recipe.model_validate(parts | {"optimizer": self.optimizer.changed(changes.optimizer)})
 
     def controls(self) -> dict[str, str]:
         """For each variant that has one, the variant that it is compared with."""
