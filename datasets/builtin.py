@@ -11,6 +11,7 @@ from dropbench.study.experiment import Data
 
 CHECKSUMS = {
     "sonar.csv": "e90434cdbf00fcf93ffa911fe447ae25606979658e60f1d32e155c3b5240234d",
+    "circles.csv": "631b1b82594715cec98695b4de9435df0879ce4eeaba64dc9b516349afbb3eb5",
     "mnist.npz": "06af5dfe73b70e3bc1c36439982b18a8d76803db9b544f6fdf838a37fbb01b64",
 }
 
@@ -29,10 +30,8 @@ def sonar(_: Data) -> Dataset:
 
 
 def circles(_: Data) -> Dataset:
-    from sklearn.datasets import make_circles
-
-    x, y = make_circles(100, noise=0.1, random_state=1)
-    return Dataset(x=x.astype(np.float32), y=y, classes=("outer", "inner"))
+    cells = np.loadtxt(_shipped("circles.csv"), delimiter=",", dtype=np.float32)
+    return Dataset(x=cells[:, :2].copy(), y=cells[:, 2].astype(np.int64), classes=("outer", "inner"))
 
 
 def mnist(_: Data) -> Dataset:

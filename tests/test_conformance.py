@@ -70,6 +70,20 @@ def test_the_onednn_path_holds_on_processors_that_do_not_choose_it(inside):
     assert "fail" not in statuses.values()
 
 
+def unrolled_and_default_bits(seed, shape):
+    import jax
+
+    from dropbench.adapters.jax.threefry import UNROLLED
+
+    key = np.random.default_rng(seed).integers(2**32, size=2, dtype=np.uint32)
+    return [np.array(jax.random.bits(jax.random.wrap_key_data(key, impl=each), shape)) for each in (UNROLLED, None)]
+
+
+@pytest.mark.parametrize("shape", [(), (7, 3), (16, 60)])
+def test_the_unrolled_generator_gives_the_bits_of_jax(inside, seed, shape):
+    assert np.array_equal(*inside("jax", unrolled_and_default_bits, seed, shape))
+
+
 def worst_logarithm():
     from mxnet import nd
 

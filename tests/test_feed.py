@@ -3,14 +3,16 @@
 import hashlib
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.datasets import make_circles
 from support import ROOT
 
 from dropbench.adapter import each_step
 from dropbench.datasets.loading import load_dataset
 from dropbench.study.data import Dataset
-from dropbench.study.experiment import Data, Recipe, Split
+from dropbench.study.experiment import Data, Experiment, Recipe, Split
 from dropbench.study.feed import Feed
 from dropbench.study.splits import Splits
 
@@ -86,3 +88,29 @@ def test_mnist_has_the_credited_bytes():
     credited = " ".join((ROOT / "datasets" / "README.md").read_text().split())
     with np.load(ROOT / "datasets" / "mnist.npz") as arrays:
         assert all(f"{name} {hashlib.sha256(arrays[name].tobytes()).hexdigest()}" in credited for name in arrays)
+
+
+def test_the_circles_are_those_of_scikit_learn():
+    x, y = make_circles(100, noise=0.1, random_state=1)
+    data = load_dataset(Data(source="circles"))
+    assert np.array_equal(data.x, x.astype(np.float32))
+    assert np.array_equal(data.y, y)
+
+
+@pytest.mark.parametrize(
+    ("base", "change", "decay"),
+    [
+        ({"kind": "adam"}, {"kind": "adamw"}, 0.01),
+        ({"kind": "sgd", "momentum": 0.9}, {"kind": "adamw"}, 0.01),
+        ({"kind": "adamw"}, {"kind": "adam"}, 0),
+        ({"kind": "adamw"}, {"kind": "sgd"}, 0),
+        ({"kind": "adamw"}, {"learning_rate": 0.1}, 0.01),
+        ({"kind": "adamw", "weight_decay": 0.3}, {"kind": "sgd"}, 0.3),
+        ({"kind": "adam", "weight_decay": 0.3}, {"kind": "adamw"}, 0.3),
+    ],
+)
+def test_the_decay_of_adamw_comes_and_goes_with_its_kind(base, change, decay):
+    fields = {"name": "e", "data": {"source": "sonar"}, "network": {"hidden": [4]}, "optimizer": base}
+    experiment = Experiment(**fields, variants={"changed": {"optimizer": change}})
+    for each in (experiment, experiment.shortened(), Experiment.parse(experiment.model_dump())):
+        assert each.recipe("changed").optimizer.weight_decay == decay

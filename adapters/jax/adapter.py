@@ -100,17 +100,17 @@ class JaxAdapter(Adapter):
         x, y, share = (self._with_models(array, axis=1) for array in batches)
         keys = self.keys.draw(steps, math.prod(self.stack))
         buffers = (
-            self._buffer("x", (room, size, full, self.model.inputs), x.dtype),
-            self._buffer("y", (room, size, full, *y.shape[3:]), y.dtype),
-            self._buffer("share", (room, size, full), share.dtype),
-            self._buffer("keys", (room, size, *keys.shape[2:]), keys.dtype),
+            self._buffer("x", (size, room, full, self.model.inputs), x.dtype),
+            self._buffer("y", (size, room, full, *y.shape[3:]), y.dtype),
+            self._buffer("share", (size, room, full), share.dtype),
+            self._buffer("keys", (size, room, *keys.shape[2:]), keys.dtype),
         )
         staged = Batch(*buffers[:3])
         staged.share[:, :, rows:] = 0
         for place, block in enumerate(self.blocks):
             for first in range(0, steps, room):
                 for buffer, array in zip(buffers, (x, y, share, keys), strict=True):
-                    _copy_into(buffer, array[first : first + room, block])
+                    _copy_into(buffer, array[first : first + room, block].swapaxes(0, 1))
                 yield place, (staged, buffers[3], self.updates + first), min(room, steps - first)
         self.updates += steps
 

@@ -21,7 +21,7 @@ class PlainLoop(Loop, JaxAdapter):
     how = "a Python loop over a step under jax.jit"
 
     def __init__(self, model: Model, weights: Weights, seed: int) -> None:
-        network = Network(model)
+        network = Network(model, generator=None)
         own = jax.device_put(weights)
         self.state = State(own, network.first_optimizer_state(own))
         self.keys, self.updates = Keys(model, seed), 0

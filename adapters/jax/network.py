@@ -16,6 +16,7 @@ from dropbench.adapter import Batch, Trace
 from dropbench.network import Model, Operation, Optimizer, is_decayed, named, of_layer, output_of
 
 from .operations import OPERATIONS, Call, Tensor
+from .threefry import UNROLLED
 
 Tensors = dict[str, Tensor]
 
@@ -28,6 +29,7 @@ class State(NamedTuple):
 @dataclass(frozen=True)
 class Network:
     model: Model
+    generator: Any = UNROLLED  # of the masks. With None it is JAX's default.
 
     tile: ClassVar[int] = 128  # rows that a program predicts at a time
     is_transposed: ClassVar[bool] = False  # whether its matrices and values have the spec's axes the other way round
@@ -46,7 +48,7 @@ class Network:
         """
         model, values, after = self.model, self.inputs(x), dict(weights)
         for index, (layer, sources) in enumerate(zip(model.layers, model.sources, strict=True)):
-            key = None if keys is None else jax.random.wrap_key_data(keys[index])
+            key = None if keys is None else jax.random.wrap_key_data(keys[index], impl=self.generator)
             call = Call(model.input_shape(index), of_layer(weights, model.owner(index)), key)
             output = self.apply(layer, call, *(values[source] for source in sources))
             if taps and output_of(index) in taps:

@@ -44,14 +44,17 @@ class Programs:
     def _train(self, state: State, batches: Batch, keys: Tensor, earlier: Tensor, steps: Tensor) -> tuple[State, Trace]:
         """It keeps the last step's trace, so that the steps that are checked are the very code that trains."""
 
-        @jax.jit
-        def step(index: Tensor, state: State) -> tuple[State, Trace]:
-            of_a_block = self.network.for_a_block(partial(self.network.step, earlier=earlier + index))
-            return of_a_block(state, Batch(*(array[index] for array in batches)), keys[index])
+        def of_one_model(state: State, batches: Batch, keys: Tensor) -> tuple[State, Trace]:
+            @jax.jit
+            def step(index: Tensor, state: State) -> tuple[State, Trace]:
+                batch = Batch(*(array[index] for array in batches))
+                return self.network.step(state, batch, keys[index], earlier + index)
 
-        first = jnp.int32(0)
-        empty = jax.tree.map(jnp.empty_like, jax.eval_shape(step, first, state)[1])
-        return jax.lax.fori_loop(first, steps, lambda index, last: step(index, last[0]), (state, empty))
+            first = jnp.int32(0)
+            empty = jax.tree.map(jnp.empty_like, jax.eval_shape(step, first, state)[1])
+            return jax.lax.fori_loop(first, steps, lambda index, last: step(index, last[0]), (state, empty))
+
+        return self.network.for_a_block(of_one_model)(state, batches, keys)
 
     def _tiled(
         self, function: Callable[..., list[Tensor]], weights: Tensors, tiles: Tensor, used: Tensor

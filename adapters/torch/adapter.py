@@ -22,7 +22,7 @@ from dropbench.network import Array, Model, Weights, index_and_role, is_decayed,
 
 from ..code import Site, units_first, units_last
 from .operations import ATTRIBUTES, NAMES, TABLE
-from .stacks import tuned_layer
+from .stacks import SGD, tuned_layer
 
 
 class Network(nn.ModuleList):
@@ -99,9 +99,8 @@ def build_optimizer(model: Model, trained: dict[str, Tensor], tuned: bool = True
                 groups.append({"params": [trained[name] for name in members], "lr": own.learning_rate} | decays)
     match spec.kind:
         case "sgd":
-            return torch.optim.SGD(
-                groups, spec.learning_rate, spec.momentum, nesterov=spec.nesterov, fused=tuned or None
-            )
+            kind = SGD if tuned else torch.optim.SGD
+            return kind(groups, spec.learning_rate, spec.momentum, nesterov=spec.nesterov)
         case "adam":
             return torch.optim.Adam(
                 groups, spec.learning_rate, (spec.beta1, spec.beta2), spec.epsilon, fused=tuned or None

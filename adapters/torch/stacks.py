@@ -1,4 +1,6 @@
-"""The tuned layers: a stack of dense networks as one, and a faster path for large products."""
+"""The tuned parts: a stack of dense networks as one, a faster path for large products, and a leaner update."""
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,13 +12,57 @@ from dropbench.network import BatchNorm, Dense, Operation
 ONEDNN_IS_FASTER = "AMD" in processor() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
+def _linear_in_onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """The operator that `torch.compile` uses. Unlike `to_mkldnn`, it copies no operand."""
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+class LinearInOneDNN(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.save_for_backward(x, weight)
+        return _linear_in_onednn(x, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, delta: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), (of_x, of_weight, of_bias) = context.saved_tensors, context.needs_input_grad
+        return (
+            _linear_in_onednn(delta, weight.T) if of_x else None,
+            _linear_in_onednn(delta.T, x.T) if of_weight else None,
+            delta.sum(0) if of_bias else None,
+        )
+
+
 class Linear(nn.Linear):
-    """Where MKL takes a slow path, PyTorch's oneDNN tensors make large products twice as fast."""
+    """Where MKL takes a slow path, oneDNN makes large products twice as fast."""
 
     def forward(self, x: Tensor) -> Tensor:
         if ONEDNN_IS_FASTER and x.is_cpu and x.numel() * self.out_features > 5_000_000:
-            return super().forward(x.to_mkldnn()).to_dense()
+            return LinearInOneDNN.apply(x.contiguous(), self.weight, self.bias)
         return super().forward(x)
+
+
+class SGD(torch.optim.SGD):
+    """Goes straight to the fused kernel, as the hooks and lists of `step` take longer than a small update does."""
+
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        super().__init__(*arguments, **settings, fused=True)
+        self.step = self._step  # PyTorch wraps the class's own `step` in its hooks
+
+    def _step(self) -> None:
+        if not self.state:  # the first step makes the velocities
+            super().step()
+            return
+        for group in self.param_groups:
+            weights = group["params"]
+            torch._fused_sgd_(
+                [weight.data for weight in weights],
+                [weight.grad for weight in weights],
+                [self.state[weight]["momentum_buffer"] for weight in weights],
+                **{name: group[name] for name in ("weight_decay", "momentum", "lr", "dampening", "nesterov")},
+                maximize=False,
+                is_first_step=False,
+            )
 
 
 class StackedLinear(nn.Module):

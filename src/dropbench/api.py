@@ -1,4 +1,7 @@
-"""The public functions. The command line and asv are thin callers of these."""
+"""The public functions. The command line and asv are thin callers of these.
+
+What only scripts or saved models need is imported on first use, so that a study starts sooner.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,13 +14,11 @@ from dropbench.errors import UsageError
 from dropbench.execution import store
 from dropbench.execution.frameworks import FrameworkName, FrameworkNames, installed_frameworks, parse_frameworks
 from dropbench.execution.pool import Pool
-from dropbench.porting import commands as models
 from dropbench.reporting import answers
 from dropbench.reporting.page import write_report
 from dropbench.results.tables import Results
 from dropbench.running.options import Options
 from dropbench.running.runner import Request, executed
-from dropbench.scripts.commands import compare_scripts, verify_script
 from dropbench.scripts.naming import are_scripts, is_python_file
 from dropbench.study.experiment import DEFAULT_EXPERIMENTS, Experiment, load_experiment
 
@@ -38,6 +39,8 @@ def verify(*experiments: ExperimentName, full: bool = False, **options: Any) -> 
     A .py file is a training script, which takes `arguments`, `steps` and `monte_carlo`.
     """
     if any(map(is_python_file, experiments)):
+        from dropbench.scripts.commands import verify_script
+
         return verify_script(*experiments, full=full, **options)
     _refuse_script_options(options)
     parsed = Options.parse(options)
@@ -47,6 +50,9 @@ def verify(*experiments: ExperimentName, full: bool = False, **options: Any) -> 
 
 def compare(a: Any, b: Any, out: str | Path | None = None, **options: Any) -> Results:
     """Say whether two models are the same network, or how two training scripts differ and what that costs."""
+    from dropbench.porting import commands as models
+    from dropbench.scripts.commands import compare_scripts
+
     if are_scripts(a, b) and not options.get("weights"):
         return compare_scripts(a, b, out=out, **options)
     _refuse_script_options(options, "timeout")

@@ -1,6 +1,7 @@
 """The command line. It imports nothing heavy until the arguments are parsed."""
 
 import argparse
+import gc
 import signal
 import sys
 from pathlib import Path
@@ -17,7 +18,7 @@ def _add_output(command: argparse.ArgumentParser) -> None:
 
 def _add_frameworks(command: argparse.ArgumentParser) -> None:
     command.add_argument(
-        "--frameworks", metavar="A,B", help="of torch, keras, mxnet, jax, numpy, as [LABEL=]NAME[@PYTHON]"
+        "--frameworks", metavar="A,B", help="of torch, keras, mxnet, jax, numpy, numpy32, as [LABEL=]NAME[@PYTHON]"
     )
 
 
@@ -40,7 +41,7 @@ def _add_study(command: argparse.ArgumentParser, trains: bool = True) -> None:
 
 def _add_script(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("for training scripts", "What follows -- goes to the script.").add_argument
-    add("--steps", metavar="N", type=int, help="end the script after this many updates")
+    add("--steps", metavar="N", type=int, help="end its training loops after this many updates")
     add("--monte-carlo", action="store_true", help="dropout at inference is intended")
 
 
@@ -210,6 +211,7 @@ def main(arguments: list[str] | None = None) -> int:
         options: dict[str, Any] = vars(parser().parse_args(words[:split])) | {"arguments": words[split + 1 :]}
     else:
         options = vars(parser().parse_args(words))
+    gc.set_threshold(50_000)  # at the usual 700, collections take a third of the time that imports do
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         return 0 if _dispatch(**options) else 1

@@ -16,13 +16,6 @@ from typing import IO, Any
 
 import numpy as np
 
-# Importing a job makes it known by name.
-import dropbench.datasets.backbone
-import dropbench.jobs.defaults
-import dropbench.jobs.refitting
-import dropbench.jobs.timing
-import dropbench.jobs.training
-import dropbench.porting.jobs  # noqa: F401
 from dropbench.adapter import Adapter
 from dropbench.errors import JobError, UsageError
 from dropbench.execution.job import Description, Host, Job, run_file
@@ -65,6 +58,7 @@ def code_digest(folders: list[Path], source: str | None) -> str:
 
 def start(target: str, source: str | None, device: str) -> tuple[type[Adapter], Description]:
     started = process_time()  # of the processor, as frameworks import side by side
+    gc.disable()  # a framework's import makes so many lasting objects that collections would take seconds
     try:
         adapter = load_adapter(target, source)
     except ModuleNotFoundError as error:
@@ -75,7 +69,8 @@ def start(target: str, source: str | None, device: str) -> tuple[type[Adapter], 
     versions = {name: str(import_module(name).__version__) for name in adapter.packages}
     versions |= {"numpy": np.__version__, "python": platform.python_version(), "dropbench": VERSION}
     versions["code"] = code_digest(own_folders(), source)
-    gc.freeze()  # a framework's import leaves so many objects that collections would take seconds
+    gc.freeze()
+    gc.enable()
     has_defaults = source is None and hasattr(Host(adapter).framework, "defaults")
     return adapter, Description(
         versions=versions, stacks=adapter.stacks, import_seconds=seconds, has_defaults=has_defaults

@@ -5,8 +5,9 @@ from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from pkgutil import resolve_name
 from types import ModuleType
-from typing import Any, ClassVar, Generic, TypeVar, get_type_hints
+from typing import Any, Generic, TypeVar, get_type_hints
 
 from dropbench.adapter import Adapter
 from dropbench.frozen import Frozen
@@ -45,23 +46,17 @@ class Host:
 
 
 class Job(Frozen, Generic[Outcome]):
-    """Its fields and its outcome travel as JSON and arrays. A worker knows the jobs that `worker.py` imports."""
-
-    by_name: ClassVar[dict[str, type["Job"]]] = {}
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        Job.by_name[cls.__name__] = cls
+    """Its fields and its outcome travel as JSON and arrays. A worker imports a job's module when it first meets it."""
 
     @abstractmethod
     def run(self, host: Host) -> Outcome: ...
 
     def as_message(self) -> dict[str, Any]:
-        return {"name": type(self).__name__, "fields": self.model_dump()}
+        return {"name": f"{type(self).__module__}:{type(self).__name__}", "fields": self.model_dump()}
 
     @staticmethod
     def from_message(message: dict[str, Any]) -> "Job":
-        return Job.by_name[message["name"]].model_validate(message["fields"])
+        return resolve_name(message["name"]).model_validate(message["fields"])
 
     def read_outcome(self, fields: dict[str, Any]) -> Outcome:
         return get_type_hints(type(self).run)["return"].model_validate(fields)

@@ -60,7 +60,7 @@ class Evaluation:
             yield scores, y, counted
 
     def _pieces(self) -> Iterator[tuple[Array, Array, Array]]:
-        at_once = max(32, CHUNK_VALUES // 2 // (len(self.rows) * max(self.feed.model.widths)))
+        at_once = max(32, CHUNK_VALUES // (len(self.rows) * max(self.feed.model.widths)))
         pieces = math.ceil(self.rows.shape[1] / at_once)
         for rows, counted in zip(*(np.array_split(each, pieces, 1) for each in (self.rows, self.counted)), strict=True):
             y = self.feed.targets(rows)

@@ -8,6 +8,7 @@ from dropbench.network import Model
 
 STEP_SECONDS, VALUE_SECONDS, MULTIPLICATION_SECONDS = 1.5e-4, 6e-9, 6e-11
 JOB_SECONDS = 0.3
+NETWORKS_CHECKED = 4  # a job that verifies builds this many, and a framework may compile each
 SHADOWED = 10  # plain steps that a shadowed one costs
 FRAMEWORK_BYTES = 700_000_000
 
@@ -18,8 +19,12 @@ def step_seconds(model: Model, models: int = 1) -> float:
     return STEP_SECONDS + models * (values * VALUE_SECONDS + multiplications * MULTIPLICATION_SECONDS)
 
 
-def job_seconds(model: Model, models: int, steps: int) -> float:
+def training_seconds(model: Model, models: int, steps: int) -> float:
     return JOB_SECONDS + steps * step_seconds(model, models)
+
+
+def verifying_seconds(model: Model, models: int, steps: int) -> float:
+    return NETWORKS_CHECKED * JOB_SECONDS + SHADOWED * steps * step_seconds(model, models)
 
 
 def worker_bytes(model: Model, data_bytes: int) -> int:

@@ -34,7 +34,7 @@ def refit_jobs(folder: Path, studies: list[Study], frameworks: list[Framework]) 
     for variant in dict.fromkeys([choice.winner, choice.sampler or choice.winner]):
         epochs, model = results.comparisons.best_epoch(name, variant), study.models[variant]
         entry = study.entry("refit", variant, framework.label).replace(reusable=False)
-        seconds = estimates.job_seconds(model, 1, epochs * model.steps_per_epoch)
+        seconds = estimates.training_seconds(model, 1, epochs * model.steps_per_epoch)
         jobs.append(Planned(entry, framework, partial(_job, results, study, choice, variant), seconds, study.data))
     return jobs
 

@@ -12,7 +12,10 @@ from dropbench.running.study import Planned
 def run_jobs(
     jobs: list[Planned], workers: int, run: Callable[[Planned], Any], imports: dict[str, float]
 ) -> Generator[tuple[Planned, Any]]:
-    """Each job with its result or exception, as they end. The longest go first, to frameworks with a worker free."""
+    """Each job with its result or exception, as they end.
+
+    Of the frameworks with a worker free, the one with most work left does its longest job, so that all end together.
+    """
     waiting: dict[str, list[Planned]] = {}
     for job in sorted(jobs, key=lambda job: job.seconds):
         waiting.setdefault(job.framework.label, []).append(job)
@@ -25,7 +28,7 @@ def run_jobs(
             labels = [label for label, own in waiting.items() if own and (free[label] or left[label] > imports[label])]
             if not labels:
                 return None
-            label = max(labels, key=lambda label: (free[label] > 0, waiting[label][-1].seconds))
+            label = max(labels, key=lambda label: (free[label] > 0, left[label]))
             free[label] = max(0, free[label] - 1)
             left[label] -= waiting[label][-1].seconds
             return waiting[label].pop()

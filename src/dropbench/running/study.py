@@ -38,8 +38,7 @@ class Work(NamedTuple):
     kind: str
     part: Any  # tells it from the variant's other jobs of that kind
     make: Callable[[], Job]
-    models: int
-    steps: int
+    seconds: float
 
 
 def digest(*parts: Any) -> str:
@@ -81,12 +80,10 @@ class Study:
 
     def jobs(self, framework: Framework, description: Description, train: bool, full: bool) -> Iterator[Planned]:
         identity = framework.label, framework.device, description.versions
-        for variant, model in self.models.items():
+        for variant in self.models:
             for work in self._work(variant, description.stacks, train, full):
                 entry = self.entry(work.kind, variant, *identity, work.part)
-                yield Planned(
-                    entry, framework, work.make, estimates.job_seconds(model, work.models, work.steps), self.data
-                )
+                yield Planned(entry, framework, work.make, work.seconds, self.data)
 
     def to_refit(self, recipe: Recipe) -> Train:
         members = [self.splits.member_of_all_rows()]
@@ -105,14 +102,15 @@ class Study:
     def _work(self, variant: str, stacks: bool, train: bool, full: bool) -> Iterator[Work]:
         recipe, model, repeats = self.recipes[variant], self.models[variant], self.experiment.repeats
         steps, size = recipe.training.epochs * model.steps_per_epoch, self.splits.stack_size(recipe) if stacks else 1
-        cost = estimates.SHADOWED * (steps if full else short_steps(model))
-        yield Work("verify", "full" if full else "single", partial(self._to_verify, recipe, full=full), 1, cost)
+        seconds = estimates.verifying_seconds(model, 1, steps if full else short_steps(model))
+        yield Work("verify", "full" if full else "single", partial(self._to_verify, recipe, full=full), seconds)
         # A stack is checked wherever one trains, or would if this were a run.
         if size > 1 and (not train or repeats * self.splits.folds > 1):
-            cost = estimates.SHADOWED * short_steps(model)
-            yield Work("verify", "stack", partial(self._to_verify, recipe, stack=True), STACK, cost)
+            seconds = estimates.verifying_seconds(model, STACK, short_steps(model))
+            yield Work("verify", "stack", partial(self._to_verify, recipe, stack=True), seconds)
         for places in self.splits.stacks(recipe, repeats, size) if train else ():
-            yield Work("train", places, partial(self._to_train, recipe, places), len(places), steps)
+            seconds = estimates.training_seconds(model, len(places), steps)
+            yield Work("train", places, partial(self._to_train, recipe, places), seconds)
 
     def _to_verify(self, recipe: Recipe, stack: bool = False, full: bool = False) -> Verify:
         return Verify(recipe=recipe, member=self.splits.member((0, 0)), seed=self.seed, stack=stack, full=full)
