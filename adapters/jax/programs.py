@@ -51,6 +51,8 @@ class Programs:
                 return self.network.step(state, batch, keys[index], earlier + index)
 
             first = jnp.int32(0)
+            if len(keys) == 1:  # a loop would first fill a trace with zeros, which is slow for a large batch
+                return step(first, state)
             empty = jax.tree.map(jnp.empty_like, jax.eval_shape(step, first, state)[1])
             return jax.lax.fori_loop(first, steps, lambda index, last: step(index, last[0]), (state, empty))
 

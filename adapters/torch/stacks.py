@@ -37,7 +37,8 @@ class Linear(nn.Linear):
     """Where MKL takes a slow path, oneDNN makes large products twice as fast."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if ONEDNN_IS_FASTER and x.is_cpu and x.numel() * self.out_features > 5_000_000:
+        is_large = len(x) >= 16 and x.numel() * self.out_features > 2_000_000
+        if ONEDNN_IS_FASTER and x.is_cpu and is_large:
             return LinearInOneDNN.apply(x.contiguous(), self.weight, self.bias)
         return super().forward(x)
 
