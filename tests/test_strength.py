@@ -9,7 +9,7 @@ from dropbench.adapters.numpy import NumpyAdapter
 from dropbench.judge import plan
 from dropbench.judge.findings import judged
 from dropbench.judge.judge import Judge
-from dropbench.judge.masks import MaskAudit
+from dropbench.judge.masks import MaskAudit, read_events
 from dropbench.judge.shadow import Step
 from dropbench.network import Batch, Dense, Dropout, Model, Trace
 from dropbench.network.operations.unknown import Unknown
@@ -41,6 +41,40 @@ def test_masks_that_never_show_are_not_proven():
     layers = [{"kind": "dropout", "rate": 1}, {"kind": "dropout", "rate": 0.5}, {"kind": "dense", "units": 1}]
     found = statuses(checks_of(OnlyThisNetwork, {"network": {"layers": layers}}))
     assert found["mask_rate"] == found["mask_freshness"] == found["seed"] == "skipped"
+
+
+SHARED_MASK = [
+    {"kind": "dense", "units": 6},
+    {"kind": "dropout", "rate": 0.3, "shared_along": "batch"},
+    {"kind": "dense", "units": 1},
+]
+
+
+@pytest.mark.parametrize(("extra", "failures"), [(0, {}), (0.05, {"mask_rate": "wrong_draw_rate"})])
+def test_a_shared_mask_is_tested_in_its_place(extra, failures):
+    class DropsMoreInThatPlace(NumpyAdapter):
+        def __init__(self, model, weights, seed):
+            super().__init__(model, weights, seed)
+            if len(model.layers) == len(SHARED_MASK):
+                self.random = Shifted(np.random.PCG64(seed))
+
+    class Shifted(np.random.Generator):
+        def random(self, *arguments, **options):
+            return super().random(*arguments, **options) - extra
+
+    checks = checks_of(DropsMoreInThatPlace, {"network": {"layers": SHARED_MASK}})
+    assert failed(checks) == failures
+    assert "skipped" not in statuses(checks).values()
+
+
+def test_draws_alone_do_not_speak_for_a_place_where_masks_show():
+    model = Model(inputs=4, layers=[Dropout(rate=0.5)], task="regression")
+    masks, random = MaskAudit(model), np.random.default_rng(0)
+    for x in np.ones((8, 1000, 4)):
+        masks.add_alone(0, read_events(model, x, [2.0 * (random.random(x.shape) < 0.5)])[0])
+    assert statuses(masks.checks()) == {"mask_rate": "pass", "mask_freshness": "pass"}
+    masks.add(np.ones((4, 4)), [np.full((4, 4), 2.0)])
+    assert statuses(masks.checks()) == {"mask_rate": "skipped", "mask_freshness": "skipped"}
 
 
 def test_updates_too_small_to_see_are_not_proven():

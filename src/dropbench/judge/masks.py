@@ -162,6 +162,10 @@ class MaskAudit:
         """The layers that have fewer draws."""
         return [i for i, own in self.layers.items() if not own.has(draws) and not self.alone.get(i, own).has(draws)]
 
+    def lacking_in_place(self) -> list[int]:
+        """The layers whose masks show in their place, but too seldom. A test alone cannot speak for that place."""
+        return [index for index, own in self.layers.items() if own.drawn and not own.has(FEWEST)]
+
     def add(self, x: Array, outputs: list[Array], in_window: bool = True) -> None:
         """Outside the window, which costs more, a step's masks are only counted and held against the step before."""
         for index, events in read_events(self.model, x, outputs).items():
@@ -190,7 +194,7 @@ class MaskAudit:
         fix = "draw a new, independent mask for every value at every step, and seed the generator once"
         cause = f"{self.subject} {does}", fix, cause_id
         found = [self.rate_check(), judged("mask_freshness", score, surprise_limit(self.tests), *cause, where=where)]
-        if lacking := self.lacking(FEWEST):
+        if lacking := self.lacking(FEWEST) or self.lacking_in_place():
             own = self.layers[lacking[0]]
             why = f"{own.where} showed {own.drawn:,} draws, too few to test"
             return [each if each.status == "fail" else skipped(each.check, why, "too_weak") for each in found]

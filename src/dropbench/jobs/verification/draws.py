@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
 
@@ -27,26 +28,45 @@ IGNORED = Cause(
     "seed_ignored",
 )
 MOST_STEPS, STEP_VALUES = 8, 4_000_000
+MOST_SMALL_STEPS, SMALL_STEP_VALUES, STEPS_AT_A_TIME = 20_000, 2_000_000_000, 50
 ALONE_STEPS, ALONE_DRAWS = 8, ENOUGH // 7
 
 
-def draw_more(network: Adapter, feed: Feed, masks: MaskAudit) -> None:
-    """Take steps on large batches until each layer's rate is known to 0.01."""
-    model, random, rows = feed.model, generator(feed.seed, Stream.CHECKS), 0
+def draw_more(host: Host, network: Adapter, feed: Feed, masks: MaskAudit) -> None:
+    """Take steps until each layer's rate is known to 0.01, or to 0.05 where large batches do not help."""
+    random = generator(feed.seed, Stream.CHECKS)
+    for rows in chain(_large_batches(feed, masks), _many_batches(feed.model, masks)):
+        host.tick(None)
+        batch = feed.batch(np.stack([random.choice(member.train, rows) for member in feed.members]))
+        outputs = layer_outputs(feed.model, network.step(Batch(*map(np.copy, batch))).outputs)
+        if not all(np.isfinite(output).all() for output in outputs):
+            return
+        masks.add(batch.x, outputs, in_window=False)
+
+
+def _large_batches(feed: Feed, masks: MaskAudit) -> Iterator[int]:
+    """The rows of each step. They are the same for all, so that each mask can be held against the one before."""
+    model, rows = feed.model, 0
     for _ in range(MOST_STEPS):
         by_row = [
             index for index in masks.lacking() if 0 not in model.noise[index].shared_axes(model.row_shapes[index])
         ]
         if not by_row:
             return
-        # One size for all these steps, so that each mask can be held against the one before.
         wanted = max(2 * (ENOUGH - masks.layers[index].drawn) // model.widths[index + 1] for index in by_row)
         rows = rows or max(16, min(max(256, wanted), STEP_VALUES // sum(model.widths)) // len(feed.members))
-        batch = feed.batch(np.stack([random.choice(member.train, rows) for member in feed.members]))
-        outputs = layer_outputs(model, network.step(Batch(*map(np.copy, batch))).outputs)
-        if not all(np.isfinite(output).all() for output in outputs):
+        yield rows
+
+
+def _many_batches(model: Model, masks: MaskAudit) -> Iterator[int]:
+    """A mask that the rows share is drawn once in a step, so it takes many. They end when no more draws show."""
+    steps = min(MOST_SMALL_STEPS, SMALL_STEP_VALUES // (model.parameters + model.batch_size * sum(model.widths)))
+    drawn = 0
+    for _ in range(0, steps, STEPS_AT_A_TIME):
+        before, drawn = drawn, sum(masks.layers[index].drawn for index in masks.lacking_in_place())
+        if drawn in (0, before):
             return
-        masks.add(batch.x, outputs, in_window=False)
+        yield from [model.batch_size] * STEPS_AT_A_TIME
 
 
 def draws_alone(host: Host, model: Model, index: int, seed: int) -> Iterator[list[Event]]:

@@ -118,7 +118,7 @@ def _all_checks(host: Host, network: Adapter, feed: Feed, judge: Judge) -> list[
     inference.show_in_full(network, sample_inputs(feed), feed.mask_seed ^ 2)
     large_batches = not judge.has_failed("loss")  # a loss that broadcasts takes the square of the rows
     if large_batches:
-        draws.draw_more(network, feed, judge.masks)
+        draws.draw_more(host, network, feed, judge.masks)
 
     # Another network, on another seed and on weights under which every layer has work to do.
     other = host.adapter(model, _lively_weights(feed), feed.mask_seed ^ 1)
@@ -128,7 +128,7 @@ def _all_checks(host: Host, network: Adapter, feed: Feed, judge: Judge) -> list[
     )
     again = _shadow_again(other, judge, [step.batch for step in first])
     if large_batches:
-        draws.draw_more(other, feed, judge.masks)
+        draws.draw_more(host, other, feed, judge.masks)
         for index in judge.masks.lacking():
             for events in draws.draws_alone(host, model, index, feed.mask_seed ^ (8 + index)):
                 judge.masks.add_alone(index, events)
