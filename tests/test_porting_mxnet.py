@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from models import in_mxnet, unproven, warm
+from support import checks_of
 
 import dropbench
 from dropbench.errors import UsageError
@@ -230,6 +231,28 @@ def test_a_port_to_mxnet_goes_round_its_faults():
     )
     ported("net.py:net", "mxnet", input_shape=(32, 2, 2))
     assert Path("ported/model.py").read_text().count("lr_mult = 0") == 3
+
+
+def test_batch_norm_over_one_axis_of_space_trains_in_mxnet(inside):
+    """oneDNN holds the arrays around it in layouts of its own, on which MXNet's backward pass crashes."""
+    layers = [
+        {"kind": "convolution", "filters": 16, "kernel": 1},
+        {"kind": "batch_norm"},
+        {"kind": "convolution", "filters": 2, "kernel": 6},
+        {"kind": "batch_norm"},
+        {"kind": "global_max_pool"},
+        {"kind": "dense", "units": 1},
+    ]
+    checks = inside("mxnet", checks_of, "mxnet", {"network": {"inputs": [{"shape": (4, 8)}], "layers": layers}})
+    assert {check["status"] for check in checks} == {"pass"}
+
+
+def test_batch_norm_over_one_axis_of_space_ports_from_and_to_mxnet(saved):
+    text = "sym.BatchNorm(sym.Convolution(data, num_filter=16, kernel=(1,)), fix_gamma=False, name='norm')"
+    ported(saved(f"sym.Convolution({text}, num_filter=16, kernel=(2,))", (4, 8)), "mxnet", input_shape=(4, 8))
+    assert "self.norm(F.reshape(" in Path("ported/model.py").read_text()
+    assert dropbench.port("ported", "torch", "back", input_shape=(4, 8))
+    assert "norm=nn.BatchNorm1d(16" in Path("back/model.py").read_text()
 
 
 def test_a_block_that_cannot_be_hybridized_ports_with_its_saved_parameters(inside, block):

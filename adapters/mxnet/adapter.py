@@ -32,8 +32,8 @@ from dropbench.network import (
 )
 
 from ..code import Site, units_first, units_last
-from .operations import ATTRIBUTES, NAMES, TABLE
-from .operations.normalization import AS_IMAGES, crashing_norms
+from .operations import ATTRIBUTES, NAMES
+from .operations.normalization import codes_of
 from .stacks import SGD, stacked_layer
 
 SMALLEST_RATE = 1e-36  # the update operators refuse a rate too small for float32
@@ -47,12 +47,8 @@ class Network:
         self.blocks: list[Any] = []
         self.calls: list[Any] = []
         self.parameters: dict[str, mx.gluon.Parameter] = {}  # by the spec's names
-        as_images = crashing_norms(model)
-        for index, layer in enumerate(model.layers):
-            code = TABLE.code(layer, site := Site.of(model, index))
-            if index in as_images:
-                code = code._replace(call=AS_IMAGES)
-            block, call = code.built(site, NAMES | {"F": F})
+        for index, (layer, code) in enumerate(zip(model.layers, codes_of(model), strict=True)):
+            block, call = code.built(Site.of(model, index), NAMES | {"F": F})
             self.blocks.append(self.blocks[model.owner(index)] if layer.shares else block)
             self.calls.append(call)
             for role in () if layer.shares else model.weight_shapes(index):

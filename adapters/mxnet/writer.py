@@ -13,7 +13,7 @@ from ..code import units_first
 from ..listing import Listing, helpers
 from . import layers
 from .operations import ATTRIBUTES, TABLE
-from .operations.normalization import AS_IMAGES, crashing_norms
+from .operations.normalization import codes_of
 
 CHANNELS_LAST = False
 RESERVED = {*dir(nn.HybridBlock), *vars(layers), "F", "np", "options", "Model", "Path", "WEIGHTS"}
@@ -66,8 +66,7 @@ def _freezing(listing: Listing, name: str) -> str:
 
 def _listing(network: Portable) -> Listing:
     listing = Listing(network, TABLE, RESERVED)
-    for index in crashing_norms(network.model):
-        listing.codes[index] = listing.codes[index]._replace(call=AS_IMAGES)
+    listing.codes = codes_of(network.model)
     return listing
 
 

@@ -11,14 +11,18 @@ from ...dataflow import forms
 from ...dataflow.program import Read, Value, Weight, matched, read, require
 from .table import READERS, TABLE
 
-AS_IMAGES = "F.flatten({layer}(F.reshape({0}, (0, 0, 1, 1))))"
+FLAT_AS_IMAGES = "F.flatten({layer}(F.reshape({0}, (0, 0, 1, 1))))"
+LINES_AS_IMAGES = "F.reshape({layer}(F.reshape({0}, (0, 0, 1, -1))), (0, 0, -1))"
 
 
-def crashing_norms(model: Model) -> list[int]:
-    """After a batch norm of 1x1 images, oneDNN's cache crashes on one of as many flat values. Call those AS_IMAGES."""
+def codes_of(model: Model) -> list[Code]:
+    """After a batch norm of 1x1 images, oneDNN's cache crashes on one of as many flat values, so that gets images."""
+    codes = [TABLE.code(layer, Site.of(model, index)) for index, layer in enumerate(model.layers)]
     shapes = {index: model.row_shapes[index] for index, layer in enumerate(model.layers) if layer.kind == "batch_norm"}
-    flat = {index: shape for index, shape in shapes.items() if len(shape) == 1}
-    return [index for index, shape in flat.items() if {(*shape, 1), (*shape, 1, 1)} & set(shapes.values())]
+    for index, shape in shapes.items():
+        if len(shape) == 1 and {(*shape, 1), (*shape, 1, 1)} & set(shapes.values()):
+            codes[index] = codes[index]._replace(call=FLAT_AS_IMAGES)
+    return codes
 
 
 def _parts(layer: Normalization) -> dict:
@@ -27,8 +31,10 @@ def _parts(layer: Normalization) -> dict:
 
 @TABLE.writes(BatchNorm)
 def _batch_norm(layer: BatchNorm, site: Site) -> Code:
+    """Over one axis of space, MXNet's backward pass crashes on any array that oneDNN holds in a layout of its own."""
     own = {"momentum": layer.momentum, "use_global_stats": unless(False, layer.held)}
-    return Code(called("nn.BatchNorm", in_channels=site.shape[0], **own, **_parts(layer)))
+    made = called("nn.BatchNorm", in_channels=site.shape[0], **own, **_parts(layer))
+    return Code(made, LINES_AS_IMAGES) if site.dimensions == 1 else Code(made)
 
 
 @READERS.reads("BatchNorm")
@@ -57,6 +63,15 @@ def _read_batch_norm(
         channels_last=own > 1,
     )
     return read(x, layer, scale=None if fix_gamma else gamma, shift=beta, mean=mean, variance=variance)
+
+
+@READERS.composes("Reshape")
+def _read_batch_norm_of_lines(y: Value) -> Read | None:
+    parts = matched(y, ("Reshape", ("BatchNorm=norm", ("Reshape", "x"), "scale", "shift", "mean", "variance")))
+    images = y.made_by.given[0]
+    if not parts or parts["norm"].get("axis", 1) != 1 or parts["x"].shape != y.shape or images.shape[0] != y.shape[0]:
+        return None
+    return READERS.of_call(images)._replace(sources=(parts["x"],), name=images.made_by.name)
 
 
 @TABLE.writes(LayerNorm)
