@@ -33,7 +33,7 @@ class KeepProbability(Misbuilt):
         return with_layers(model, "dropout", rate=0.7)
 
 
-@fault("dropout rate of 0.31 where the spec has 0.3")
+@fault("gives dropout a rate of 0.31 where the spec has 0.3")
 class RateOffByOnePoint(Misbuilt):
     def mistake(self, model):
         return with_layers(model, "dropout", rate=0.31)

@@ -226,7 +226,7 @@ class NeverClears(TorchAdapter):
         return found
 
 
-@fault("l2 of 0.005 where the spec has 0.01; and it decays biases", optimizer=SGD | {"l2": 0.01})
+@fault("gives SGD an L2 penalty of 0.005 where the spec has 0.01; and it decays biases", optimizer=SGD | {"l2": 0.01})
 class HalfTheL2OnEverything(TorchAdapter):
     def __init__(self, model, weights, seed):
         super().__init__(model, weights, seed)
@@ -234,7 +234,7 @@ class HalfTheL2OnEverything(TorchAdapter):
             group["weight_decay"] = 0.005
 
 
-@fault("learning rate of 0.1 where the spec has 0.05, and uses a sgd momentum of 0.8")
+@fault("learning rate of 0.1 where the spec has 0.05, and gives SGD a momentum of 0.8")
 class RateAndMomentum(TorchAdapter):
     def __init__(self, model, weights, seed):
         super().__init__(model.with_optimizer(learning_rate=0.1, momentum=0.8), weights, seed)

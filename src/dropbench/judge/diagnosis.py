@@ -22,6 +22,11 @@ BELOW_ONE = ("rate", "momentum", "beta1", "beta2", "rho", "label_smoothing")
 MOST_FAULTS = 6  # that are looked for in one check
 PAIRS_BUDGET, LAYER_COST = 2_000_000, 15_000  # in values that one replay computes
 OUTPUT_CHECKS = ("layer_outputs", "same_outputs")
+# What sentences call these, where the spec's own word will not do.
+OWNERS = {"sgd": "SGD", "adam": "Adam", "rmsprop": "RMSprop", "loss": "the loss", "affine": "an affine layer"}
+OWNERS |= {"leaky_relu": "leaky ReLU", "elu": "ELU"}
+SETTINGS = {"l2": "an L2 penalty", "epsilon": "an epsilon", "alpha": "an alpha", "times": "a factor"}
+SETTINGS |= {"plus": "an offset", "label_smoothing": "label smoothing"}
 
 
 class Failure(NamedTuple):
@@ -69,7 +74,9 @@ class Setting(NamedTuple):
 
     def mistaken_for(self, value: float) -> Suspect:
         right = "none" if self.value is None else f"{self.value:g}"
-        does = f"uses a {self.owner} {self.name.replace('_', ' ')} of {value:g} where the spec has {right}"
+        owner = OWNERS.get(self.owner, self.owner.replace("_", " "))
+        setting = SETTINGS.get(self.name, f"a {self.name.replace('_', ' ')}")
+        does = f"gives {owner} {setting} of {value:g} where the spec has {right}"
         fix = "leave it out" if self.value is None else f"set it to {right}"
         return Suspect(f"wrong_{self.name}", Convention(does, fix, edit=partial(self.change, **{self.name: value})))
 
