@@ -91,7 +91,7 @@ def test_one_changed_weight_is_found_at_its_layer(seed, data):
     other = network.replace(weights=network.weights | {name: changed})
     layer = network.model.layers[int(name.partition(".")[0])]
     assume(not np.array_equal(reference_scores(other, rows_for(network)), reference_scores(network, rows_for(network))))
-    assert f"{layer.name} / {layer.name}" in [each.where for each in pair(network, other).differences]
+    assert layer.name in [each.where for each in pair(network, other).differences]
 
 
 CONVOLUTION = {"kind": "convolution", "filters": 4, "kernel": 3, "name": "conv"}

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from models import warm
 from playwright.sync_api import sync_playwright
 from specs import random_graph
 from support import FAST, ROOT, SMALL
@@ -13,9 +14,34 @@ from test_history import write_history
 
 import dropbench
 from dropbench.reporting.diagram import Graph
+from dropbench.reporting.speed import times
 
 HOSTILE = ["</script><img src=x onerror=alert(1)>", "=1+1"]
 PHONE = {"viewport": {"width": 390, "height": 720}, "has_touch": True}
+SKIP = """layers = [
+    { kind = "dense", units = 4, name = "stem" }, { kind = "dense", units = 4, name = "branch" },
+    { kind = "dropout", rate = 0.3, name = "drop" }, { kind = "add", inputs = ["stem", "drop"] },
+    { kind = "dense", units = 1 },
+]"""
+SKIP_IN_GLUON = """
+import mxnet as mx
+from mxnet.gluon import nn
+
+class Net(nn.HybridBlock):
+    def __init__(self, slope):
+        super().__init__()
+        self.stem, self.head = nn.Dense(4, in_units=6), nn.Dense(1, in_units=4)
+        self.branch, self.drop = nn.HybridSequential(), nn.Dropout(0.3)
+        self.branch.add(*(nn.LeakyReLU(slope) for _ in range(8)))
+        mx.random.seed(0)
+        self.initialize()
+
+    def hybrid_forward(self, F, x):
+        x = self.stem(x)
+        return self.head(x + self.drop(self.branch(x)))
+
+old, new = Net(0.5), Net(0.9)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +55,7 @@ def browser():
         )
 
 
-def opened(browser, folder, **options):
+def opened(browser, folder, has_charts=True, **options):
     """The page, once every chart is drawn."""
     options = {"viewport": {"width": 1280, "height": 800}} | options
     page, problems = browser.new_context(offline=True, **options).new_page(), []
@@ -41,7 +67,8 @@ def opened(browser, folder, **options):
     page.goto(Path(folder, "report.html").resolve().as_uri())
     page.wait_for_function("[...document.querySelectorAll('.chart')].every(each => each.dataset.drawn)", polling=200)
     assert problems == []
-    assert page.locator(".chart:has(.role-mark > *)").count() == page.locator(".chart").count() > 0
+    assert page.locator(".chart:has(.role-mark > *)").count() == page.locator(".chart").count()
+    assert (page.locator(".chart").count() > 0) == has_charts
     assert page.evaluate("document.documentElement.scrollWidth") <= options["viewport"]["width"]
     return page
 
@@ -141,9 +168,10 @@ def test_the_history_is_told_in_sentences_and_units_that_people_read(phone):
     assert phone.locator("#tooltip b").inner_text() == "commit 0000000 · 1970-01-01 · milliseconds"
 
 
-def test_print_unfolds_everything_and_breaks_no_word(phone):
+def assert_prints_whole(phone):
     phone.set_viewport_size({"width": 718, "height": 1000})  # A4, less its margins
     phone.emulate_media(media="print")
+    folded = ".chart, pre, .findings, .answers li, .graph"
     broken_words = """() => [...document.querySelectorAll("td, th")].flatMap((cell) => [...cell.childNodes]).filter(
         (node) => node.data && [...node.data.matchAll(/\\w+/g)].some((word) => {
             const range = new Range();
@@ -152,14 +180,100 @@ def test_print_unfolds_everything_and_breaks_no_word(phone):
             return range.getClientRects().length > 1;
         })).length"""
     try:
-        assert phone.evaluate(
-            "[...document.querySelectorAll('.chart, pre, .findings')].every(e => e.checkVisibility())"
-        )
+        assert phone.evaluate("all => [...document.querySelectorAll(all)].every(e => e.checkVisibility())", folded)
         assert phone.evaluate(broken_words) == 0
         assert phone.evaluate("document.documentElement.scrollWidth") <= 718
     finally:
         phone.emulate_media(media="screen")
         phone.set_viewport_size(PHONE["viewport"])
+
+
+def test_print_unfolds_everything_and_breaks_no_word(phone):
+    assert_prints_whole(phone)
+
+
+def test_a_runs_speed_answer_is_short_and_its_charts_say_the_rest(phone, passing):
+    assert phone.locator(".answers .card").last.locator("li").count() <= 4
+    figure = phone.locator("#times figure").first
+    slowest = passing.timings.loc[passing.timings.ratio.idxmax()]
+    assert f"{times(slowest.ratio)} that" in figure.locator("figcaption").inner_text()
+    assert f"{times(slowest.ratio)} that" in phone.locator(".answers").text_content()
+    assert downloaded(phone, figure)["times the fastest"].max() == pytest.approx(slowest.ratio, rel=1e-4)
+
+
+@pytest.fixture(scope="module")
+def other_kinds(tmp_path_factory, inside):
+    """The results of `time`, `port` and `compare`, each on a network with one branch."""
+    folder = tmp_path_factory.mktemp("kinds")
+    (folder / "skip.toml").write_text(SMALL.replace("hidden = [8]", SKIP).partition("[variants.dropout]")[0])
+    (folder / "a_long_name_for_a_network.py").write_text(SKIP_IN_GLUON)
+    old, new = (f"{folder / 'a_long_name_for_a_network.py'}:{name}" for name in ("old", "new"))
+    sizes = {"width": "4,16", "batch": 8, "quick": True}
+    found = {"time": dropbench.time(folder / "skip.toml", frameworks="mxnet,numpy", out=folder / "time", **sizes)}
+    with warm(inside):
+        found["port"] = dropbench.port(old, "mxnet", folder / "port")
+        found["compare"] = dropbench.compare(old, new, folder / "compare")
+    assert [each.verdict for each in found.values()] == ["proven", "proven", "failed"]
+    return found
+
+
+@pytest.fixture(scope="module")
+def pages(browser, other_kinds):
+    return {kind: opened(browser, each.folder, kind == "time", **PHONE) for kind, each in other_kinds.items()}
+
+
+@pytest.mark.parametrize(("kind", "count"), [("time", 5), ("port", 2), ("compare", 2)])
+def test_each_kind_of_page_has_its_headlines_and_contents_on_the_first_screen(pages, kind, count):
+    page = pages[kind]
+    page.evaluate("scrollTo(0, 0)")
+    headlines, links = page.locator(".answers .headline").all(), page.locator("nav a").all()
+    assert len(headlines) == count
+    assert all(map(on_screen, [*headlines, page.locator(".verdict"), *links]))
+    for link, title in zip(links[1:], page.locator("section > h2").all(), strict=True):
+        link.tap()
+        assert link.inner_text() == title.inner_text()
+        assert on_screen(title)
+
+
+@pytest.mark.parametrize("kind", ["time", "port", "compare"])
+def test_each_kind_of_page_prints_whole_and_fits_a_phone_when_unfolded(pages, kind):
+    page = pages[kind]
+    assert_prints_whole(page)
+    page.evaluate("dispatchEvent(new Event('beforeprint'))")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+    page.evaluate("dispatchEvent(new Event('afterprint'))")
+
+
+@pytest.mark.parametrize(("kind", "count"), [("time", 1), ("port", 1), ("compare", 2)])
+def test_each_kind_of_page_draws_the_branch(pages, kind, count):
+    graphs = pages[kind].locator("#networks .graph").all()
+    assert len(graphs) == count
+    for graph in graphs:
+        lane = {
+            row.locator("b").inner_text(): row.locator("circle").get_attribute("cx")
+            for row in graph.locator("li").all()
+        }
+        assert lane["input"] == lane["add"] != lane["dropout 0.3"]
+
+
+def test_the_numbers_of_a_grid_can_be_reached_and_downloaded(pages, other_kinds):
+    page, timings = pages["time"], other_kinds["time"].timings
+    assert page.locator(".numbers").count() == page.locator(".chart").count()
+    table = downloaded(page, page.locator("#times figure").first)
+    assert table.microseconds.tolist() == pytest.approx((1e6 * timings.step_seconds).tolist(), rel=1e-4)
+    page.get_by_label("compiled", exact=True).check()
+    page.wait_for_function("document.querySelector('#times .chart').querySelectorAll('.mark-line path').length == 1")
+    page.locator("#times .chart").first.press("End")
+    assert [row[1:3] for row in rows_of(page.locator("#tooltip"))] == [["mxnet", "compiled"]]
+
+
+def test_a_difference_between_models_starts_open_and_is_linked(pages):
+    page = pages["compare"]
+    assert page.locator(".checks > details[open] .what").all_inner_texts() == ["same layers", "same predictions"]
+    page.locator(".failure a").first.tap()
+    row = page.locator("tr:target")
+    assert all(words in row.inner_text() for words in ("branch.0", "the slope is 0.5", "2 more differences"))
+    assert all(map(on_screen, row.locator("td:visible").all()))
 
 
 def test_a_failure_comes_first(browser, small, tmp_path):
@@ -217,15 +331,11 @@ def test_the_lines_of_a_diagram_join_each_layer_to_its_inputs(seed):
 
 
 def test_a_graph_is_drawn_with_its_branches(browser):
-    layers = """layers = [
-        { kind = "dense", units = 4, name = "stem" }, { kind = "dense", units = 4, name = "branch" },
-        { kind = "add", inputs = ["stem", "branch"] }, { kind = "dense", units = 1 },
-    ]"""
-    Path("skip.toml").write_text(SMALL.replace("hidden = [8]", layers).partition("[variants.dropout]")[0])
+    Path("skip.toml").write_text(SMALL.replace("hidden = [8]", SKIP).partition("[variants.dropout]")[0])
     page = opened(browser, dropbench.run("skip.toml", jobs=1, out="out", **FAST).folder, **PHONE)
-    assert page.locator(".graph b").all_inner_texts() == ["input", "dense", "dense", "add", "dense"]
+    assert page.locator(".graph b").all_inner_texts() == ["input", "dense", "dense", "dropout 0.3", "add", "dense"]
     lanes = [dot.get_attribute("cx") for dot in page.locator(".graph circle").all()]
-    assert [lane == lanes[0] for lane in lanes] == [True, True, False, True, True]
+    assert [lane == lanes[0] for lane in lanes] == [True, True, False, False, True, True]
 
 
 def test_users_text_stays_text(browser):

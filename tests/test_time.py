@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import dropbench
 from dropbench.execution.store import JobEntry
 from dropbench.reporting.speed import speed_answers, times
+from dropbench.reporting.speed_charts import Speed
 from dropbench.results.timings import timing_table
 from dropbench.study.experiment import Variant
 
@@ -84,16 +85,32 @@ def made_up(steps, kind="run", failed=(), first=None):
         jobs.append((job, {"times": found, "network": {"width": width, "batch": 8}}))
         parity |= {("e", job.variant, name): "fail" if name in failed else "pass" for name in frameworks}
     experiment = SimpleNamespace(variants={job.variant: Variant() for job, _ in jobs})
-    manifest = SimpleNamespace(kind=kind, experiments={"e": experiment})
+    manifest = SimpleNamespace(kind=kind, experiments={"e": experiment}, frameworks=list(frameworks))
     stored = SimpleNamespace(manifest=manifest, of_kind=lambda _: jobs)
     return SimpleNamespace(manifest=manifest, stored=stored, timings=timing_table(stored, parity))
 
 
 def test_the_headline_leads_with_the_plain_loops():
     loops = {"a": {"plain": STEADY, "tuned": STEADY / 2}, "b": {"plain": 5 * STEADY, "tuned": STEADY / 4}}
-    (answer,) = speed_answers(made_up({8: loops}))
+    (answer,) = speed_answers(results := made_up({8: loops}))
     assert answer.headline == "In plain loops, a trains fastest on e width 8, batch 8; a predicts fastest."
-    assert "tuned loop: b takes 0.25 s a step, a 2.00× that" in answer.details[1]
+    assert answer.details[:3] == [
+        "a takes 1 s a step, b 5.00× that.",
+        "a takes 0.1 s to predict one row, b 5.00× that.",
+        "In tuned loops, b trains fastest.",
+    ]
+    assert "Tuned loop: b takes 0.25 s a step, a 2.00× that." in next(Speed(results).rankings())[1]
+
+
+def test_networks_with_the_same_winner_share_a_sentence():
+    steps = {8: (1, 2), 16: (2, 6), 32: (9, 3)}
+    results = made_up(
+        {width: {"a": {"plain": a * STEADY}, "b": {"plain": b * STEADY}} for width, (a, b) in steps.items()}
+    )
+    assert speed_answers(results)[0].details[:2] == [
+        "On e width 8, batch 8 and e width 16, batch 8, a takes 1 s to 2 s a step, b 2.00× to 3.00× that.",
+        "On e width 32, batch 8, b takes 3 s a step, a 3.00× that.",
+    ]
 
 
 def test_a_framework_that_failed_its_checks_never_wins():
@@ -127,5 +144,5 @@ def test_one_gap_has_one_ratio(rounds):
     table = results.timings
     assert table.ratio.tolist() == pytest.approx((table.step_seconds / table.step_seconds.min()).tolist())
     assert ((table.ratio_low <= table.ratio) & (table.ratio <= table.ratio_high)).all()
-    training = speed_answers(results)[0].details[0].partition(";")[0]
+    training = speed_answers(results)[0].details[0]
     assert re.findall(r"[\d.,]+×", training) == list(map(times, sorted(table.ratio)[1:]))

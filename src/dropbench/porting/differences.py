@@ -129,7 +129,7 @@ def _in_layers(pairing: Pairing) -> list[Difference]:
         own += _in_weights(one, other, a, b, any(pairing.folded), unsure, resized or bool(own))
         resized |= one.size != other.size
         at = "in the outputs" if one.kind == "output" else f"at layer {other.name!r}"
-        found += [each._replace(where=f"{one.name} / {other.name}", cause=f"{at}, {each.cause}") for each in own]
+        found += [each._replace(where=_where(one, other), cause=f"{at}, {each.cause}") for each in own]
     return _with_retraining(found, pairing)
 
 
@@ -150,7 +150,7 @@ def _with_retraining(found: list[Difference], pairing: Pairing) -> list[Differen
 def _other_layers(stretch: Stretch, a: str, b: str, is_last: bool) -> Difference:
     ours, theirs = stretch.ours, stretch.theirs
     first, second = [node.kind for node in ours], [node.kind for node in theirs]
-    where = " / ".join(nodes[0].name for nodes in (ours, theirs) if nodes)
+    where = _where(*ours[:1], *theirs[:1])
     if is_last and set(first + second) <= set(SOFTMAXES):
         cause = f"{a} ends in {' and '.join(first) or 'raw scores'} and {b} in {' and '.join(second) or 'raw scores'}"
         return Difference("other_ending", where, cause, "give both the same final softmax, or neither")
@@ -165,6 +165,10 @@ def _other_layers(stretch: Stretch, a: str, b: str, is_last: bool) -> Difference
     cause = f"{lacks} is missing the {kind} that {has} has at layer {node.name!r}"
     cause += f", and then {_listed(more)}" if more else ""
     return Difference("missing_layer", where, cause, "add it to the one, or remove it from the other")
+
+
+def _where(*nodes: Node) -> str:
+    return " / ".join(dict.fromkeys(node.name for node in nodes))
 
 
 def _listed(nodes: list[Node]) -> str:

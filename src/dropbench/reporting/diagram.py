@@ -88,4 +88,5 @@ class Graph:
             details.append("frozen" if layer.frozen is True else "partly frozen")
         if place in model.heads:
             details.append("output")
-        return f"{layer.kind.replace('_', ' ')} {_rate(layer)}".strip(), layer.name, ", ".join(details)
+        name = "" if layer.name == layer.kind else layer.name
+        return f"{layer.kind.replace('_', ' ')} {_rate(layer)}".strip(), name, ", ".join(details)

@@ -1,20 +1,17 @@
 """The answers about speed. Every figure in them is a cell of the table `timings`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from dropbench.reporting.phrases import Answer, listed, seconds
+from dropbench.reporting.phrases import Answer, listed, seconds, sentence
 from dropbench.results.tables import Results
 from dropbench.results.timings import LOOPS, RANKED, not_timed
 
-METHOD = (
-    "One model on one thread. A plain loop is written as the framework's tutorials write it, and a tuned one is "
-    "dropbench's own."
-)
+METHOD = "Times are for one model on one thread. Plain loops follow the tutorials, and tuned ones are dropbench's own."
 
 
 class Measure(NamedTuple):
@@ -59,20 +56,23 @@ def winner(rivals: pd.DataFrame, measure: Measure) -> str | None:
     return ranked.framework.iloc[0] if clear else None
 
 
+def ranking(rivals: pd.DataFrame, measure: Measure) -> str:
+    """In one loop. For several networks, which must have the same winner, the figures are ranges."""
+    ranked = rivals.dropna(subset=measure.ratio).sort_values(measure.ratio)
+    (first, own), *rest = ranked.groupby("framework", sort=False)
+    text = f"{first} takes {_span(own[measure.seconds], seconds)} {measure.unit}"
+    text += "".join(f", {name} {_span(own[measure.ratio], times)} that" for name, own in rest)
+    return f"{text} (too close to call)" if rest and None in _winners(ranked, measure).values() else text
+
+
 def speed_answers(results: Results) -> list[Answer]:
     table, is_grid = named_timings(results), results.manifest.kind == "time"
+    question, left_out = "Which framework is fastest?", _left_out(results)
     if table.empty:
-        reasons = _left_out(results)
-        return (
-            [Answer("Which framework is fastest?", "open", "None can be ranked.", reasons)]
-            if is_grid or reasons
-            else []
-        )
+        return [Answer(question, "open", "None can be ranked.", left_out)] if is_grid or left_out else []
     loop = leading_loop(table)
-    details = list(_grid_details(table, loop) if is_grid else _run_details(table))
-    fastest = Answer(
-        "Which framework is fastest?", "plain", _headline(table, loop, is_grid), [*details, *_left_out(results), METHOD]
-    )
+    details = _grid_details(table, loop) if is_grid else _run_details(table, loop)
+    fastest = Answer(question, "plain", _headline(table, loop, is_grid), [*details, *left_out, METHOD])
     return [fastest, *_how_to_write_it(table), *_cost_of_dropout(table, loop)] if is_grid else [fastest]
 
 
@@ -125,43 +125,51 @@ def _wins(winners: dict[str, str | None], measure: Measure, is_grid: bool, named
     return ", and ".join(parts)
 
 
-def _ranking(rivals: pd.DataFrame, measure: Measure) -> str:
-    ranked = rivals.dropna(subset=measure.ratio).sort_values(measure.ratio)
-    if ranked.empty:
-        return "nothing to rank"
-    first, *rest = ranked.to_dict("records")
-    text = f"{first['framework']} takes {seconds(first[measure.seconds])} {measure.unit}"
-    text += "".join(f", {each['framework']} {times(each[measure.ratio])} that" for each in rest)
-    return f"{text} (too close to call)" if rest and not winner(rivals, measure) else text
+def _rankings(own: pd.DataFrame, measures: Iterable[Measure], names_loop: bool = True) -> Iterator[str]:
+    """In one loop. Networks with the same rivals and the same clear winner share a sentence."""
+    for measure in measures:
+        ranked, groups = own.dropna(subset=measure.ratio), dict[tuple, list[str]]()
+        for network, rivals in ranked.groupby("network", sort=False):
+            is_close = len(rivals) > 1 and not winner(rivals, measure)
+            groups.setdefault((network if is_close else winner(rivals, measure), *rivals.framework), []).append(network)
+        for networks in groups.values():
+            where = [f"in {own.loop.iloc[0]} loops"] if names_loop else []
+            where += [f"on {listed(networks)}"] if len(networks) < own.network.nunique() else []
+            figures = ranking(ranked[ranked.network.isin(networks)], measure)
+            yield sentence(f"{' '.join(where)}, {figures}") if where else f"{figures}."
 
 
-def _run_details(table: pd.DataFrame) -> Iterator[str]:
-    for loop in LOOPS:
-        for network, rivals in table[table.loop == loop].groupby("network", sort=False):
-            yield f"{network}, {loop} loop: {_ranking(rivals, TRAINING)}; {_ranking(rivals, INFERENCE)}."
+def _leading_first(table: pd.DataFrame, leading: str) -> list[tuple[str, pd.DataFrame]]:
+    return sorted(table.groupby("loop", sort=False), key=lambda pair: pair[0] != leading)
+
+
+def _run_details(table: pd.DataFrame, leading: str) -> Iterator[str]:
+    """Figures for the leading loop, and only the winners of the others. The page's charts have them all."""
+    for loop, own in _leading_first(table, leading):
+        if loop == leading or own.framework.nunique() == 1:
+            yield from _rankings(own, (TRAINING, INFERENCE), names_loop=loop != leading)
+        else:
+            yield f"In {loop} loops, {_wins(_winners(own, TRAINING), TRAINING, is_grid=False)}."
 
 
 def _grid_details(table: pd.DataFrame, leading: str) -> Iterator[str]:
-    for loop in sorted(table.loop.unique(), key=lambda loop: loop != leading):
-        own = table[table.loop == loop]
+    for loop, own in _leading_first(table, leading):
         if own.framework.nunique() < 2:
             continue
         if own.network.nunique() == 1:
-            yield from _run_details(own)
+            yield from _rankings(own, (TRAINING, INFERENCE))
             continue
-        changes = [*_changes(own, "width", "batch"), *_changes(own, "batch", "width")]
         winners = _winners(own, TRAINING)
-        text = f"In {loop} loops, {_wins(winners, TRAINING, is_grid=True)}."
-        if changes:
-            text += f" The winner changes {'; '.join(changes)}."
-        if undecided := [network for network, name in winners.items() if not name]:
-            text += f" It is too close to call at {'; '.join(undecided)}." if len(undecided) < len(winners) else ""
-        yield text
+        sentences = [f"In {loop} loops, {_wins(winners, TRAINING, is_grid=True)}."]
+        if changes := [*_changes(own, "width", "batch"), *_changes(own, "batch", "width")]:
+            sentences.append(f"The winner changes {'; '.join(changes)}.")
+        if 0 < len(undecided := [network for network, name in winners.items() if not name]) < len(winners):
+            sentences.append(f"It is too close to call at {'; '.join(undecided)}.")
+        yield " ".join(sentences)
     own = table[table.loop == leading]
-    for width, rivals in own[own.batch == own.batch.min()].groupby("width", dropna=False):
-        if own.network.nunique() > 1:
-            where = "" if pd.isna(width) else f" at width {width}"
-            yield f"In {leading} loops{where}, {_ranking(rivals, INFERENCE)}."
+    if own.network.nunique() > 1:  # a prediction does not depend on the batch size, so it is named by its width
+        by_width = own[own.batch == own.batch.min()]
+        yield from _rankings(by_width.assign(network=by_width.network.str.partition(",")[0]), [INFERENCE])
 
 
 def _changes(table: pd.DataFrame, along: str, fixed: str) -> Iterator[str]:
@@ -234,10 +242,10 @@ def _left_out(results: Results) -> list[str]:
         f"{framework} is not ranked on {listed(own.variant)}, as its checks there did not all pass."
         for framework, own in unranked.groupby("framework", sort=False)
     ]
-    reasons: dict[tuple[str, str], list[str]] = {}
-    for (framework, loop), reason in not_timed(results.stored).items():
-        reasons.setdefault((framework, reason), []).append(loop)
-    return lines + [
-        f"Not timed in {name}: the {listed(loops)} loop{'s' if loops[1:] else ''}, as {why}."
-        for (name, why), loops in reasons.items()
-    ]
+    loops: dict[tuple[str, str], list[str]] = {}
+    for (framework, loop), why in not_timed(results.stored).items():
+        loops.setdefault((framework, why), []).append(loop)
+    frameworks: dict[str, list[str]] = {}
+    for (framework, why), own in loops.items():
+        frameworks.setdefault(f"the {listed(own)} loop{'s' if own[1:] else ''}, as {why}", []).append(framework)
+    return lines + [f"Not timed in {listed(names)}: {what}." for what, names in frameworks.items()]

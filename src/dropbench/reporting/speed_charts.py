@@ -10,6 +10,7 @@ from dropbench.reporting.vega import Chart, by_framework, chart, label, mark, nu
 from dropbench.results.tables import Results
 from dropbench.results.timings import LOOPS, RANKED
 
+LOG_TICKS = {300: (1,), 5: (1, 2, 5)}  # in each decade, for values that span more than this factor
 DASHES = {"plain": [1, 0], "compiled": [6, 3], "tuned": [1.5, 2.5]}
 
 
@@ -50,15 +51,17 @@ class Speed:
         written = self.table[self.table.loop != "tuned"].drop_duplicates(["framework", "loop"])
         return list(zip(written.framework, written.loop, written.how, strict=True))
 
-    def rankings(self) -> Iterator[tuple[str, Chart]]:
+    def rankings(self) -> Iterator[tuple[str, str, Chart]]:
+        """Each with its title, and with what it shows in words."""
         for network, rows in self.ranked.groupby("network", sort=False):
             for quantity, measure in ((STEP, speed.TRAINING), (LATENCY, speed.INFERENCE)):
-                table = self._values(rows, quantity).assign(**{"times the fastest": rows[measure.ratio]})
-                x = self._axis(quantity)
-                where = {"x": x, "y": label("loop", sort=self.loops), "yOffset": label("framework")}
+                table = _values(rows, quantity).assign(**{"times the fastest": rows[measure.ratio]})
+                where = {"x": _axis(rows, quantity), "y": label("loop", sort=self.loops), "yOffset": label("framework")}
                 dots = mark("point", {"filled": True, "size": 80, "opacity": 1}, color=self.colour, **where)
+                by_loop = rows.dropna(subset=measure.ratio).groupby("loop", sort=False)
+                words = " ".join(f"{loop.capitalize()} loop: {speed.ranking(own, measure)}." for loop, own in by_loop)
                 height = rows.loop.nunique() * (16 + 12 * rows.framework.nunique())
-                yield f"{quantity.title}: {network}", chart(table, dots, height=height)
+                yield f"{quantity.title}: {network}", words, chart(table, dots, height=height)
 
     def main_curves(self) -> Iterator[tuple[str, Chart]]:
         return self._curves([STEP], [LATENCY])
@@ -86,14 +89,21 @@ class Speed:
         x = number(along, along, type="log", base=2, nice=False) | {"axis": ticks}
         dashes = {"domain": self.loops, "range": [DASHES[loop] for loop in self.loops]}
         style = {"color": self.colour, "strokeDash": label("loop", scale=dashes, legend=None)}
-        line = mark("line", {"point": {"size": 30}}, x=x, y=self._axis(quantity), **style)
-        yield quantity.title + where, chart(self._values(rows, quantity, along), line)
+        line = mark("line", {"point": {"size": 30}}, x=x, y=_axis(rows, quantity), **style)
+        yield quantity.title + where, chart(_values(rows, quantity, along), line)
 
-    def _values(self, rows: pd.DataFrame, quantity: Quantity, *more: str) -> pd.DataFrame:
-        return rows[["framework", "loop", *more]].assign(**{quantity.unit: quantity.factor * rows[quantity.column]})
 
-    def _axis(self, quantity: Quantity) -> Chart:
-        if not quantity.is_ratio_scale:
-            return number(quantity.unit, quantity.unit, zero=True)
-        axis = {"format": ",~r", "tickCount": 4, "labelOverlap": True}
-        return number(quantity.unit, quantity.unit, type="log", nice=False, padding=10) | {"axis": axis}
+def _values(rows: pd.DataFrame, quantity: Quantity, *more: str) -> pd.DataFrame:
+    return rows[["framework", "loop", *more]].assign(**{quantity.unit: quantity.factor * rows[quantity.column]})
+
+
+def _axis(rows: pd.DataFrame, quantity: Quantity) -> Chart:
+    """A logarithmic one stays as it is when the reader picks another loop."""
+    if not quantity.is_ratio_scale:
+        return number(quantity.unit, quantity.unit, zero=True)
+    low, high = (quantity.factor * float(each) for each in rows[quantity.column].agg(["min", "max"]))
+    axis: Chart = {"format": ",~r", "labelOverlap": True}
+    if steps := next((steps for span, steps in LOG_TICKS.items() if high > span * low), None):
+        axis["values"] = [step * 10.0**power for power in range(-6, 10) for step in steps]
+    scale = {"domain": [low / 1.1, high * 1.1]} if low > 0 else {}
+    return number(quantity.unit, quantity.unit, type="log", nice=False, **scale) | {"axis": axis}
