@@ -75,6 +75,11 @@ def short(sizes: tuple[int, ...]) -> int | tuple[int, ...]:
     return sizes[0] if len(set(sizes)) == 1 else sizes
 
 
+def even_padding(pairs: Pairs) -> int | tuple[int, ...] | None:
+    """As the layers of PyTorch and MXNet take it."""
+    return unless(0, short(tuple(before for before, _ in pairs)))
+
+
 def sliced(text: str, spans: dict[int, str]) -> str:
     """`text` with these spans along those axes."""
     return f"{text}[{', '.join(spans.get(axis, ':') for axis in range(max(spans) + 1))}]"
@@ -104,6 +109,9 @@ class Table:
 
         return register
 
+    def codes(self, model: Model) -> list[Code]:
+        return [self.code(layer, Site.of(model, index)) for index, layer in enumerate(model.layers)]
+
     def code(self, layer: Operation, site: Site) -> Code:
         if type(layer) not in self.entries:
             raise NotImplementedError(f"a layer of kind {layer.kind}")
@@ -114,9 +122,8 @@ class Table:
         to_first, to_last = (0, rank, *range(1, rank)), (0, *range(2, rank + 1), 1)
         there, back = (to_last, to_first) if self.channels_last else (to_first, to_last)
         call = code.call.replace("{0}", self.transposed("{0}", there))
-        return code._replace(
-            call=self.transposed(f"({call})", back) if len(layer.output_shape(site.shape)) > 1 else call
-        )
+        keeps_space = len(layer.output_shape(site.shape)) > 1
+        return code._replace(call=self.transposed(f"({call})", back) if keeps_space else call)
 
     def in_own_layout(self, layer: Operation, site: Site) -> tuple[Operation, Site]:
         """The layer as this framework runs it, between transposes if it has the other layout."""

@@ -8,9 +8,9 @@ from collections.abc import Callable, Collection
 from itertools import count
 from types import ModuleType
 
-from dropbench.porting.portable import Portable
+from dropbench.porting.portable import Portable, last_uses
 
-from .code import Site, Table
+from .code import Code
 
 TAKEN = {*keyword.kwlist, "self", "x", "inputs", "model", "training", "len"}
 
@@ -23,10 +23,9 @@ def identifier(name: str, fallback: str, taken: Collection[str]) -> str:
 
 
 class Listing:
-    def __init__(self, network: Portable, table: Table, reserved: Collection[str] = ()) -> None:
+    def __init__(self, network: Portable, codes: list[Code], reserved: Collection[str]) -> None:
         """`reserved` are the names that the file or the framework's base class needs for itself."""
-        self.network, self.model = network, network.model
-        self.codes = [table.code(layer, Site.of(self.model, index)) for index, layer in enumerate(self.model.layers)]
+        self.network, self.model, self.codes = network, network.model, codes
         self.names: dict[int, str] = {}  # of the input or the layer at each place
         taken = {*TAKEN, *reserved}
         wanted = {place: (each.name, "input") for place, each in self.model.named_inputs.items()}
@@ -47,6 +46,12 @@ class Listing:
         pairs = enumerate(zip(self.model.layers, self.codes, strict=True))
         return {index: code.make for index, (layer, code) in pairs if code.make and not layer.shares}
 
+    @property
+    def reused(self) -> set[int]:
+        """The layers whose objects are called more than once."""
+        owners = {self.model.owner(index) for index, layer in enumerate(self.model.layers) if layer.shares}
+        return owners | {index for index, code in enumerate(self.codes) if code.call.count("{layer}") > 1}
+
     def statements(self, layer: Callable[[int], str]) -> list[str]:
         """An assignment for each layer. `layer` gives the text that stands for the object made for an index."""
         lines = []
@@ -56,13 +61,13 @@ class Listing:
             lines.append(f"{self.variables[index]} = {call}")
         return lines
 
-    def returned(self, as_one_number: str = "{0}[:, 0]", brackets: str = "[]") -> str:
-        """The outputs, in the shapes and the form in which the original gives them."""
+    def returned(self, as_one_number: str = "{0}[:, 0]", brackets: str = "[]", keyed: bool = True) -> str:
+        """The outputs, in the shapes and the form in which the original gives them. A dict needs `keyed`."""
         texts = {}
         for number, (head, slot) in enumerate(zip(self.model.heads, self.network.outputs, strict=True)):
             key = slot.name if self.network.gives == "dict" else number
             texts[key] = self.variables[head] if slot.shape else as_one_number.format(self.variables[head])
-        if self.network.gives == "dict":
+        if self.network.gives == "dict" and keyed:
             return "{" + ", ".join(f"{key!r}: {text}" for key, text in texts.items()) + "}"
         listed = ", ".join(texts.values())
         if self.network.gives == "one":
@@ -71,14 +76,10 @@ class Listing:
 
     def _variables(self) -> dict[int, str]:
         """A value that only the next layer uses is called x, and any other has its layer's name."""
-        users: dict[int, set[int]] = {place: set() for place in self.names}
-        for index, sources in enumerate([*self.model.sources, self.model.heads]):
-            for source in sources:
-                users[source].add(index)
         variables = {place: f"{name}_" if hasattr(builtins, name) else name for place, name in self.names.items()}
         several_inputs = len(self.model.named_inputs) > 1
-        for place, own in users.items():
-            if own == {place + 1} and not (place < 0 and several_inputs):
+        for place, last_use in last_uses(self.model).items():
+            if last_use == place + 1 and not (place < 0 and several_inputs):
                 variables[place] = "x"
         return variables
 

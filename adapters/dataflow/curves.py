@@ -34,11 +34,9 @@ def as_activation(value: Value, pointwise: Pointwise) -> Read | None:
 def _before(value: Value, pointwise: Pointwise) -> list[Value]:
     found = [value]
     for each in found:
-        if each.call and each.call.operator in pointwise and len(found) <= MOST_OPERATORS:
-            inside = each is value or not each.ends_layer
-            found += [
-                given for given in dict.fromkeys(each.call.given) if inside and given.varies and given not in found
-            ]
+        is_inside = each is value or not each.ends_layer
+        if is_inside and each.call and each.call.operator in pointwise and len(found) <= MOST_OPERATORS:
+            found += [one for one in dict.fromkeys(each.call.given) if one.varies and one not in found]
     return found[1:]
 
 

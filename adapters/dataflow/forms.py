@@ -15,7 +15,8 @@ from dropbench.network.operations.pooling import AveragePool, GlobalPool, MaxPoo
 from dropbench.network.operations.windows import Pairs
 
 from ..code import short, units_last
-from .program import Read, Value, Weight, read, require
+from ..readers import cut, require, shortest
+from .program import Read, Value, Weight, read
 
 Arithmetic = Literal["add", "subtract", "multiply", "divide"]
 Reduction = Literal["mean", "max", "sum"]
@@ -64,8 +65,7 @@ def sliced(y: Value, x: Value, spans: dict[int, slice]) -> Read:
     if x.rank == 4 and cuts.keys() == {2, 3}:
         layers.append(Crop(amounts=(cuts.pop(2), cuts.pop(3))))
     for axis, (before, after) in cuts.items():
-        sizes = tuple(size for size in (before, shape[axis], after) if size)
-        layers.append(Split(sizes=sizes, part=1 if before else 0, axis=axis))
+        layers += cut(axis, before + shape[axis] + after, before, before + shape[axis])
     return read(x, *layers) if tuple(shape[1:]) == y.shape else read(x, *layers, reshaping(y))
 
 
@@ -128,8 +128,8 @@ def clipped(x: Value, low: float, high: float) -> Read:
     """Between any two bounds, as a stretched ReLU6."""
     require(-FARTHEST_BOUND < low < high < FARTHEST_BOUND, f"between {low:g} and {high:g}")
     step = (high - low) / 6
-    stretched = Affine(times=_plain(1 / step), plus=_plain(-low / step))
-    return read(x, stretched, Activation(kind="relu6"), Affine(times=_plain(step), plus=_plain(low)))
+    stretched = Affine(times=shortest(1 / step), plus=shortest(-low / step))
+    return read(x, stretched, Activation(kind="relu6"), Affine(times=shortest(step), plus=shortest(low)))
 
 
 def softmax(x: Value, axis: int, kind: Literal["softmax", "log_softmax"] = "softmax") -> Read:
@@ -150,11 +150,6 @@ def prelu(x: Value, slope: Value, spread: Array) -> Read:
     return read(x, PReLU(axes=tuple(axis for axis, size in enumerate(sizes) if size > 1)), slope=flat(slope))
 
 
-def _plain(number: float) -> float:
-    """The shortest decimal that float32 reads as the same number."""
-    return float(str(np.float32(number)))
-
-
 def with_constant(kind: Arithmetic, x: Value, constant: Array, constant_first: bool = False) -> Read:
     require(not (kind == "divide" and constant_first), "that divides by a computed value")
     constant = lined_up(np.asarray(constant, float), x)
@@ -171,7 +166,7 @@ def with_constant(kind: Arithmetic, x: Value, constant: Array, constant_first: b
         constant = 1 / constant
     elif kind == "subtract" and not constant_first:
         constant = -constant
-    numbers = tuple(map(_plain, constant.ravel())) if axes else _plain(constant.item())
+    numbers = tuple(map(shortest, constant.ravel())) if axes else shortest(constant.item())
     axis = axes[0] if len(axes) == 1 else 1
     if kind in ("multiply", "divide"):
         layer = Affine(times=numbers, axis=axis)

@@ -75,20 +75,9 @@ class Read(NamedTuple):
     name: str | None = None  # if it is not that of the last call
 
 
-class Unsupported(ValueError):
-    """A known operator in a form that the graph cannot hold. The text follows the operator's name."""
-
-
 def read(sources: Value | Sequence[Value], *layers: Operation, **weights: Weight | Value | None) -> Read:
-    own = {
-        role: Weight(each) if isinstance(each, Value) else each for role, each in weights.items() if each is not None
-    }
+    own = {role: Weight(each) if isinstance(each, Value) else each for role, each in weights.items() if each}
     return Read((sources,) if isinstance(sources, Value) else tuple(sources), layers, own)
-
-
-def require(holds: object, otherwise: str) -> None:
-    if not holds:
-        raise Unsupported(otherwise)
 
 
 def matched(value: Value | None, pattern: tuple | str, found: dict[str, Any] | None = None) -> dict[str, Any] | None:

@@ -8,15 +8,16 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from dropbench.errors import UsageError
-from dropbench.network import Array, BatchNorm, Operation, Shape, is_trained, named
+from dropbench.network import Array, BatchNorm, Operation, Shape, named
 from dropbench.network.operations.arrangement import Arrangement, Flatten
 from dropbench.network.operations.dense import Embedding
 from dropbench.network.operations.unknown import Unknown
 from dropbench.porting.graph import Graph
 from dropbench.porting.portable import check_size
 
+from ..readers import Unsupported, require, with_frozen
 from .forms import ACROSS_ROWS
-from .program import Call, Program, Read, Unsupported, Value, Weight, read, require
+from .program import Call, Program, Read, Value, Weight, read
 
 Composed = Callable[[Value], Read | None]
 
@@ -126,22 +127,18 @@ class Reading:
         for name, given in self.program.inputs.items():
             graph.input(name, given.array.shape[1:], given.array.dtype.name)
         for index, (layer, sources, weights, call, value) in enumerate(self.steps):
-            name = (
-                call.name if weights or value or isinstance(layer, Unknown) else f"{call.name}_{layer.kind}".lstrip("_")
-            )
             if isinstance(layer, Unknown):
-                graph.unknown(name or call.operator, layer.what, layer.shape, *sources)
+                graph.unknown(call.name or call.operator, layer.what, layer.shape, *sources)
                 continue
-            learned = {role: weight.value for role, weight in weights.items() if is_trained(f".{role}")}
-            if frozen := tuple(role for role, each in learned.items() if trains and not each.trained):
-                layer = layer.replace(frozen=True if len(frozen) == len(learned) else frozen)
+            name = call.name if weights or value else f"{call.name}_{layer.kind}".lstrip("_")
+            layer = with_frozen(layer, {role: each.value.trained or not trains for role, each in weights.items()})
             if index in owners:
                 graph.add(name, layer.replace(shares=graph.names[owners[index]]), *sources)
                 continue
             graph.add(name, layer, *sources, **{role: each.to_spec(each.value.array) for role, each in weights.items()})
             for role, (weight, _) in weights.items() if trains else ():
-                changes = weight.trained or (isinstance(layer, BatchNorm) and role not in learned and not layer.held)
-                if changes and (first := first_users.setdefault(weight, index)) != index:
+                is_running = isinstance(layer, BatchNorm) and role not in layer.trained_roles and not layer.held
+                if (weight.trained or is_running) and (first := first_users.setdefault(weight, index)) != index:
                     what = f"its {role} is also a weight of layer {graph.names[first]!r}"
                     graph.obstacle(graph.names[index], what, in_training=True)
                 elif weight.trained and weight.call:
@@ -155,10 +152,8 @@ class Reading:
         owners = {}
         for index, (layer, _, weights, _, _) in enumerate(self.steps):
             if weights and not isinstance(layer, BatchNorm):
-                key = (
-                    layer.kind,
-                    *((role, each.value, each.to_spec(each.value.array).strides) for role, each in weights.items()),
-                )
+                uses = ((role, each.value, each.to_spec(each.value.array).strides) for role, each in weights.items())
+                key = (layer.kind, *uses)
                 if first.setdefault(key, index) != index:
                     owners[index] = first[key]
         return owners

@@ -9,6 +9,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from dropbench.network import Activation, Model
+from dropbench.porting.portable import last_uses
 
 from ..listing import Listing, identifier
 
@@ -58,7 +59,7 @@ def factored(listing: Listing, statements: list[Lines]) -> tuple[list[str], list
 
 def _branching(model: Model) -> Iterator[range]:
     """Each stretch that takes one value, branches and joins again, with the activation that follows it."""
-    last_use = {source: index for index, sources in enumerate([*model.sources, model.heads]) for source in sources}
+    last_use = last_uses(model)
     start, needed_until = 0, max(last_use.get(place, 0) for place in model.named_inputs)
     for index in range(len(model.layers)):
         if needed_until <= index:
@@ -74,9 +75,7 @@ def _block(listing: Listing, layers: range, statements: list[Lines]) -> Block | 
     model, names = listing.model, listing.names
     prefix = _prefix([names[index] for index in layers])
     prefix = prefix or _prefix([names[index] for index in layers if model.weight_shapes(index)])
-    shared = {index for index, layer in enumerate(model.layers) if layer.shares}
-    shared |= {*map(model.owner, shared), *(at for at in layers if listing.codes[at].call.count("{layer}") > 1)}
-    if not prefix or not shared.isdisjoint(layers):
+    if not prefix or not listing.reused.isdisjoint(map(model.owner, layers)):
         return None
     # A layer without the prefix has no weights, and its name was made up.
     own = {names[at].removeprefix(f"{prefix}_"): at for at in layers if names[at].startswith(f"{prefix}_")}

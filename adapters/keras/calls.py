@@ -167,9 +167,8 @@ class Taps:
         inputs = keras.tree.flatten(list(given.values())[1])
         statistics = {id(variable): np.array(variable) for variable in _statistics(layer)}
         own_scope = bool(self._scopes) and self._scopes[-1][0] is layer
-        return self._step(
-            Call(kind, self._name if own_scope else layer.name, inputs, given, layer, [], statistics), run
-        )
+        name = self._name if own_scope else layer.name
+        return self._step(Call(kind, name, inputs, given, layer, before=statistics), run)
 
     def _function(self, kind: str, real: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         run = partial(real, *arguments, **options)

@@ -53,6 +53,7 @@ DROPPED = (
     *("kernel_initializer", "kernel_regularizer", "kernel_constraint"),
 )
 AT_REST = (("groups", 1), ("time_major", False))  # settings that Keras 3 lacks, where they do nothing
+OF_ANY_LAYER = ("name", "inbound_nodes", "build_config", "shared_object_id")  # besides its settings
 GIVE_THE_CODE = "give the model as file.py:name, and this file with --weights"
 
 
@@ -93,9 +94,7 @@ class Vetting:
         if isinstance(settings, list):  # a Sequential, up to Keras 2.2.2
             settings = {"layers": settings}
         name, module = settings.get("name", kind), config.get("module", "keras") or ""
-        kept = {
-            key: config[key] for key in ("name", "inbound_nodes", "build_config", "shared_object_id") if key in config
-        }
+        kept = {key: config[key] for key in OF_ANY_LAYER if key in config}
         own_class = getattr(keras.layers, kind, None)
         family = getattr(own_class, "__module__", "").removeprefix("keras.src.layers.")
         copied, self.count = None, self.count + 1

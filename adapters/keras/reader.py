@@ -90,7 +90,7 @@ class KerasModel(Original):
             if deltas is not None:
                 pairs = zip(by_name(recording.result)[1].values(), deltas, strict=True)
                 total = sum(
-                    tf.reduce_sum(tf.reshape(tf.cast(each, tf.float32), delta.shape) * delta) for each, delta in pairs
+                    tf.reduce_sum(tf.reshape(tf.cast(y, tf.float32), delta.shape) * delta) for y, delta in pairs
                 )
         results, places = _arrays(recording.result), _lined_up(self.read, recording)
         if places is None:
@@ -231,10 +231,8 @@ def _lined_up(read: Recording, call: Recording) -> dict[int, int] | None:
         at, inputs = len(places), tuple(values[source] for source in sources)
         if at < len(other.layers) and other.sources[at] == inputs and _settings(other.layers[at]) == _settings(layer):
             for role in model.weight_shapes(index):
-                if (
-                    read.parameters[f"{model.owner(index)}.{role}"].live
-                    is not call.parameters[f"{other.owner(at)}.{role}"].live
-                ):
+                variable = read.parameters[f"{model.owner(index)}.{role}"].live
+                if variable is not call.parameters[f"{other.owner(at)}.{role}"].live:
                     return None
             places[index] = values[index] = at
         elif isinstance(layer, Noise):

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from dropbench.errors import UsageError
 from dropbench.frozen import explain
-from dropbench.network import Array, BatchNorm, Noise, Operation, is_trained
+from dropbench.network import Array, BatchNorm, Noise, Operation, Shape, is_trained
 from dropbench.network.operations.arithmetic import Combination
 from dropbench.network.operations.arrangement import Arrangement, Reshape
 from dropbench.network.operations.dense import Embedding
@@ -19,9 +19,10 @@ from dropbench.network.operations.unknown import Unknown
 from dropbench.porting.graph import Graph
 from dropbench.porting.portable import Form, Parameter, Recording, Slot
 
+from ..readers import Unsupported, require, with_frozen
 from .calls import Taps
 from .operations import variable_of
-from .operations.table import Call, Read, Seen, UnreadableError, Values, read_call, row_shape
+from .operations.table import Call, Read, Seen, Values, read_call, row_shape
 
 SHAPE_ALONE = ("Shape", "ShapeN", "Size", "Rank", "OnesLike", "ZerosLike")  # they ignore their input's values
 OF_WEIGHTS = ("ReadVariableOp", "ResourceGather")
@@ -108,11 +109,8 @@ class Reading:
         wanted, steps = set(map(id, results)), []
         for call in reversed(self.taps.calls):
             for part, output in reversed(list(enumerate(call.outputs))):
-                if (
-                    id(output) in wanted
-                    and id(output) in self.values.flowing
-                    and self.values.makers.get(id(output)) is call
-                ):
+                is_made_here = id(output) in self.values.flowing and self.values.makers.get(id(output)) is call
+                if is_made_here and id(output) in wanted:
                     seen = Seen(call, part, self.values)
                     steps.append((seen, read := self._read(seen)))
                     wanted.update(map(id, read.inputs))
@@ -125,7 +123,7 @@ class Reading:
             read = read._replace(inputs=read.inputs or seen.inputs)
             self._check(seen, read)
             return read
-        except UnreadableError as error:
+        except Unsupported as error:
             why = str(error)
         except ValueError as error:
             why = f"that does not fit: {explain(error) if isinstance(error, ValidationError) else error}"
@@ -139,23 +137,20 @@ class Reading:
 
     def _check(self, seen: Seen, read: Read) -> None:
         output, layer = seen.call.outputs[seen.part], seen.layer
-        if not all(map(self._has_rows, [*read.inputs, output])):
-            raise UnreadableError("that does not keep the rows along the first axis")
+        require(all(map(self._has_rows, [*read.inputs, output])), "that does not keep the rows along the first axis")
         if layer and layer.dtype_policy.name != "float32":
-            raise UnreadableError(f"that computes in {layer.dtype_policy.name}, not float32")
+            raise Unsupported(f"that computes in {layer.dtype_policy.name}, not float32")
         if output.dtype != tf.float32 and not all(isinstance(each, Arrangement) for each in read.operations):
-            raise UnreadableError(f"that computes in {output.dtype.name}, not float32")
+            raise Unsupported(f"that computes in {output.dtype.name}, not float32")
         # Multiply finds masks by itself, and the others are given theirs.
         masks = map(keras.src.backend.get_keras_mask, read.inputs if seen.call.kind is keras.layers.Multiply else ())
-        if any(mask is not None for mask in (seen.call.options.get("mask"), *masks)):
-            raise UnreadableError("that is given a mask")
+        require(all(mask is None for mask in (seen.call.options.get("mask"), *masks)), "that is given a mask")
         shapes = list(map(row_shape, read.inputs))
         for operation in read.operations:
             if isinstance(operation, Combination):
-                shapes = [(1,) * (max(map(len, shapes)) - len(shape)) + shape for shape in shapes]
+                shapes = _of_one_rank(shapes)
             shapes = [operation.output_shape(*shapes)]
-        if shapes != [seen.output_shape]:
-            raise UnreadableError("that changes the shape of its input")
+        require(shapes == [seen.output_shape], "that changes the shape of its input")
 
     def _add(self, seen: Seen, read: Read) -> None:
         graph, call, output = self.graph, read.call or seen.call, seen.call.outputs[seen.part]
@@ -173,10 +168,8 @@ class Reading:
             self.tensors[sources[0]] = output
 
     def _broadcast(self, sources: list[int]) -> list[int]:
-        """Keras's merging layers give an input the axes that it lacks."""
         shapes = [self.graph.shapes[source] for source in sources]
-        full = [(1,) * (max(map(len, shapes)) - len(shape)) + shape for shape in shapes]
-        pairs = zip(sources, shapes, full, strict=True)
+        pairs = zip(sources, shapes, _of_one_rank(shapes), strict=True)
         return [at if own == whole else self.graph.add("", Reshape(shape=whole), at) for at, own, whole in pairs]
 
     def _add_operation(self, name: str, call: Call, operation: Operation, sources: list[int]) -> int:
@@ -184,25 +177,16 @@ class Reading:
         shapes = operation.weight_shapes(graph.shapes[sources[0]])
         variables = {role: variable_of(call.layer, role) for role in shapes}
         owners = {self.owners.get(id(variable)) for variable in variables.values()} or {None}
-        if len(owners) > 1 or (owners != {None} and isinstance(operation, BatchNorm)):
-            what = (
-                "a batch norm that is used twice"
-                if len(owners) == 1
-                else "a layer that shares only some of its weights"
-            )
+        if what := self._obstacle(operation, owners, sources[0]):
             return graph.unknown(name, what, operation.output_shape(graph.shapes[sources[0]]), *sources)
-        if isinstance(operation, Embedding) and not self._holds_codes(sources[0]):
-            shape = operation.output_shape(graph.shapes[sources[0]])
-            return graph.unknown(name, "an Embedding of computed values", shape, *sources)
-        trained = [role for role in variables if is_trained(f".{role}")]
-        frozen = tuple(role for role in trained if not (variables[role].trainable and self.taps.model.trainable))
-        changes: dict[str, Any] = {"frozen": True if len(frozen) == len(trained) else frozen} if frozen else {}
+        trains = {role: each.trainable and self.taps.model.trainable for role, each in variables.items()}
+        changes: dict[str, Any] = {}
         if isinstance(operation, BatchNorm) and training and not acts:
             changes["held"] = True
         if (owner := owners.pop()) is not None:
             changes["shares"], variables = graph.names[owner], {}
         weights = {role: np.reshape(call.before.get(id(each), each), shapes[role]) for role, each in variables.items()}
-        place = graph.add(name, operation.replace(**changes) if changes else operation, *sources, **weights)
+        place = graph.add(name, with_frozen(operation, trains).replace(**changes), *sources, **weights)
         for role, variable in variables.items():
             self.owners[id(variable)] = place
             self.parameters[f"{place}.{role}"] = Parameter(variable, partial(_reshaped, shapes[role]))
@@ -212,10 +196,14 @@ class Reading:
             graph.obstacle(graph.names[place], "it uses the batch's statistics at inference too")
         return place
 
-    def _holds_codes(self, place: int) -> bool:
-        return place < 0 or (
-            isinstance(self.graph.layers[place], Arrangement) and self._holds_codes(self.graph.sources[place][0])
-        )
+    def _obstacle(self, operation: Operation, owners: set[int | None], source: int) -> str:
+        if len(owners) > 1:
+            return "a layer that shares only some of its weights"
+        if owners != {None} and isinstance(operation, BatchNorm):
+            return "a batch norm that is used twice"
+        while source >= 0 and isinstance(self.graph.layers[source], Arrangement):
+            source = self.graph.sources[source][0]
+        return "an Embedding of computed values" if isinstance(operation, Embedding) and source >= 0 else ""
 
     def _add_branches(self) -> None:
         """A single number that no operation or loss takes can only have gone to Python, which may act on it."""
@@ -233,6 +221,11 @@ class Reading:
                 self.graph.extra(name, what)
             if isinstance(getattr(layer, "seed", None), int):
                 self.graph.notes.append(f"{name!r} draws from the fixed seed {layer.seed}, which is not carried over")
+
+
+def _of_one_rank(shapes: list[Shape]) -> list[Shape]:
+    """Keras's merging layers give an input the axes that it lacks."""
+    return [(1,) * (max(map(len, shapes)) - len(shape)) + shape for shape in shapes]
 
 
 def with_article(kind: str) -> str:

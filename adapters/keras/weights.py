@@ -29,9 +29,8 @@ def attribute(group: h5py.Group, name: str) -> str:
 
 def _names(group: h5py.Group, key: str) -> list[str]:
     """A long list is stored in numbered pieces."""
-    pieces = sorted(
-        (name for name in group.attrs if re.fullmatch(rf"{key}\d*", name)), key=lambda name: (len(name), name)
-    )
+    pieces = [name for name in group.attrs if re.fullmatch(rf"{key}\d*", name)]
+    pieces.sort(key=lambda name: (len(name), name))
     return [_text(name) for piece in pieces for name in group.attrs[piece]]
 
 

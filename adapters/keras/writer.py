@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from textwrap import indent
 from types import ModuleType
 
-from dropbench.network import BatchNorm, index_and_role, is_trained
+from dropbench.network import BatchNorm, index_and_role
 from dropbench.network.operations.dense import Embedding
 from dropbench.porting.portable import Portable
 
 from ..code import APPLIED, called, unless
 from ..listing import Listing, helpers
+from ..readers import learned
 from . import layers
 from .blocks import factored
 from .operations import ATTRIBUTES, TABLE, variable_of
@@ -39,7 +40,7 @@ def load():
 
 
 def source(network: Portable) -> str:
-    listing = Listing(network, TABLE, RESERVED)
+    listing = Listing(network, TABLE.codes(network.model), RESERVED)
     functions, lines, model = ([], [], _sequential(listing)) if _is_sequence(listing) else _functional(listing)
     frozen = list(_frozen_weights(listing))
     lines += [f"model = {model}", *frozen, "return model"] if frozen else [f"return {model}"]
@@ -65,7 +66,7 @@ def _tidied(line: str) -> str:
 
 
 def save(written: ModuleType, network: Portable) -> None:
-    model, names = written.build(), Listing(network, TABLE, RESERVED).names
+    model, names = written.build(), Listing(network, TABLE.codes(network.model), RESERVED).names
     built = {layer.name: layer for layer in model.layers}
     for name, array in network.weights.items():
         index, role = index_and_role(name)
@@ -100,9 +101,7 @@ def _functional(listing: Listing) -> tuple[list[str], list[str], str]:
             listing.variables[place] = own
         else:
             lines.append(f"{listing.variables[place]} = {value}")
-    # A layer that is called more than once needs a variable.
-    shared = {model.owner(index) for index, layer in enumerate(model.layers) if layer.shares}
-    shared |= {index for index, code in enumerate(listing.codes) if code.call.count("{layer}") > 1}
+    shared = listing.reused  # these need a variable
     lines += [f"{names[index]}_layer = {_made(listing, index)}" for index in sorted(shared)]
     statements = listing.statements(lambda index: f"{names[index]}_layer" if index in shared else _made(listing, index))
     functions, by_layer = factored(listing, list(map(_padding_apart, statements)))
@@ -133,15 +132,14 @@ def _with(made: str, option: str) -> str:
 def _needs_cast(listing: Listing, place: int) -> bool:
     model = listing.model
     users = (layer for layer, sources in zip(model.layers, model.sources, strict=True) if place in sources)
-    return listing.network.inputs[-1 - place].dtype != "float32" and not all(
-        isinstance(each, Embedding) for each in users
-    )
+    only_codes = all(isinstance(each, Embedding) for each in users)
+    return listing.network.inputs[-1 - place].dtype != "float32" and not only_codes
 
 
 def _frozen_roles(listing: Listing, index: int) -> tuple[list[str], bool]:
     """The layer's frozen weights, and whether `trainable=False` says just that."""
     layer = listing.model.layers[index]
-    roles = [role for role in listing.model.weight_shapes(index) if is_trained(f"{index}.{role}")]
+    roles = learned(listing.model.weight_shapes(index))
     frozen = list(filter(layer.is_frozen, roles))
     holds_it = isinstance(layer, BatchNorm) and not layer.held
     return frozen, bool(frozen) and frozen == roles and not holds_it

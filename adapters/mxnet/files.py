@@ -16,9 +16,8 @@ CUSTOM = ("Custom", "_Native", "_NDArray")
 def cause(error: Exception) -> str:
     """MXNet's errors begin with a stack trace, and name the place in its source."""
     lines = str(error).strip().splitlines() or [type(error).__name__]
-    return re.sub(
-        r"MXNetError: |\[\d\d:\d\d:\d\d\] \S+ ", "", lines[-1] if lines[0].startswith("Traceback") else lines[0]
-    )[:300]
+    line = lines[-1] if lines[0].startswith("Traceback") else lines[0]
+    return re.sub(r"MXNetError: |\[\d\d:\d\d:\d\d\] \S+ ", "", line)[:300]
 
 
 def read_symbol(path: Path) -> sym.Symbol:

@@ -10,7 +10,9 @@ from dropbench.adapter import Batch
 from dropbench.loop import Loop
 from dropbench.network import Array, Model, Optimizer, Weights, index_and_role, is_decayed
 
-from .adapter import Group, MXNetAdapter, Network, build_optimizer, row_losses
+from .adapter import MXNetAdapter
+from .network import Network, row_losses
+from .optimizers import Group, build_optimizer
 
 
 class Scores(gluon.HybridBlock):

@@ -210,6 +210,5 @@ def _of_module(module: mx.mod.Module, weights: Path | None) -> SymbolModel:
     else:
         raise UsageError("the module has no weights yet; train it, or give a .params file with --weights")
     shapes = {each.name: each.shape[1:] for each in module.data_shapes} if module.binded else {}
-    return SymbolModel(
-        module.symbol, arrays, {name: shapes.get(name) for name in module.data_names}, module._fixed_param_names
-    )
+    inputs = {name: shapes.get(name) for name in module.data_names}
+    return SymbolModel(module.symbol, arrays, inputs, module._fixed_param_names)

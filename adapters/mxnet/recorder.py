@@ -14,6 +14,7 @@ from dropbench.porting.graph import Graph
 from dropbench.porting.portable import Form, Parameter, Portable, Recording, Slot
 
 from ..dataflow.reading import Reading
+from ..readers import learned
 from .operations import READERS
 from .symbols import Node, SymbolGraph, parsed
 from .tape import Tape, has_wrong_gradient, listed
@@ -88,7 +89,7 @@ class Run:
         """The proof's calls go round these, and so does a port."""
         differentiated: set[int] = set()
         for index, step in enumerate(self.reading.steps):
-            weights = (self.stored.get(value) for role, (value, _) in step.weights.items() if is_trained(f".{role}"))
+            weights = (self.stored.get(step.weights[role].value) for role in learned(step.weights))
             if any(each and not each.fixed for each in weights) or not differentiated.isdisjoint(step.sources):
                 differentiated.add(index)
             elif isinstance(step.layer, BatchNorm) and not step.layer.held:

@@ -50,9 +50,8 @@ class Node(NamedTuple):
             axis = "1" if along_channels else "-1" if own.get("preserve_shape") else WHOLE_ROW
             return self._replace(operator="softmax", attributes={"axis": axis})
         if self.operator in LOSSES:
-            return self._replace(
-                operator="sigmoid" if self.operator == "LogisticRegressionOutput" else "_copy", attributes={}
-            )
+            plain = "sigmoid" if self.operator == "LogisticRegressionOutput" else "_copy"
+            return self._replace(operator=plain, attributes={})
         return self
 
 
@@ -87,9 +86,8 @@ def applied(node: Node, inputs: list[nd.NDArray]) -> list[nd.NDArray]:
     """One node's outputs."""
     node = node.without_loss()
     if node.settings.get("axis") == WHOLE_ROW:
-        return [
-            nd.softmax(nd.flatten(inputs[0])).reshape(inputs[0].shape) if inputs[0].ndim > 2 else inputs[0].softmax()
-        ]
+        x = inputs[0]
+        return [nd.softmax(nd.flatten(x)).reshape(x.shape) if x.ndim > 2 else x.softmax()]
     keys, values = list(node.settings), list(node.settings.values())
     return register._imperative_invoke(_handle(node.operator), inputs, keys, values, None, False, True)
 

@@ -12,7 +12,7 @@ from dropbench.porting.portable import Portable
 from ..code import units_first
 from ..listing import Listing, helpers
 from . import layers
-from .operations import ATTRIBUTES, TABLE
+from .operations import ATTRIBUTES
 from .operations.normalization import codes_of
 
 CHANNELS_LAST = False
@@ -64,14 +64,8 @@ def _freezing(listing: Listing, name: str) -> str:
     return f"self.{_parameter(listing, name)}." + ("lr_mult = 0" if needs_gradient else 'grad_req = "null"')
 
 
-def _listing(network: Portable) -> Listing:
-    listing = Listing(network, TABLE, RESERVED)
-    listing.codes = codes_of(network.model)
-    return listing
-
-
 def source(network: Portable) -> str:
-    model, listing = network.model, _listing(network)
+    model, listing = network.model, Listing(network, codes_of(network.model), RESERVED)
     made = [f"self.{listing.names[index]} = {text}" for index, text in listing.made.items()]
     made += [_freezing(listing, name) for name in model.shapes if is_trained(name) and name not in model.trained]
     statements = []
@@ -81,9 +75,8 @@ def source(network: Portable) -> str:
         if not slot.shape:
             statements.append(f"{argument} = F.expand_dims({argument}, 1)")
     statements += listing.statements(lambda index: f"self.{listing.names[index]}")
-    # A hybridized block cannot return a dict.
-    in_order = network.replace(gives="list") if network.gives == "dict" else network
-    statements.append(f"return {Listing(in_order, TABLE, RESERVED).returned('F.squeeze({0}, 1)')}")
+    returned = listing.returned("F.squeeze({0}, 1)", keyed=False)  # a hybridized block cannot return a dict
+    statements.append(f"return {returned}")
     copied = helpers(layers, "\n".join(made))
     return TEMPLATE.format(
         typing="\nfrom typing import Any" if copied else "",
@@ -95,7 +88,7 @@ def source(network: Portable) -> str:
 
 
 def save(written: ModuleType, network: Portable) -> None:
-    model, listing = written.build(), Listing(network, TABLE, RESERVED)
+    model, listing = written.build(), Listing(network, codes_of(network.model), RESERVED)
     for name, array in network.weights.items():
         parameter = attrgetter(_parameter(listing, name))(model)
         parameter.initialize(init="zeros")

@@ -99,9 +99,8 @@ def _broadcast_from_the_end(model: onnx.ModelProto) -> None:
             first, second = node.input
             if added := list(range(ranks[second], ranks[first] - axis.i)):
                 node.input[1] = f"{node.output[0]} lined up"
-                model.graph.node.insert(
-                    position, onnx.helper.make_node("Unsqueeze", [second], node.input[1:], axes=added)
-                )
+                unsqueeze = onnx.helper.make_node("Unsqueeze", [second], node.input[1:], axes=added)
+                model.graph.node.insert(position, unsqueeze)
             node.attribute.remove(axis)
 
 

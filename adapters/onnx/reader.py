@@ -39,13 +39,9 @@ def _session(model: onnx.ModelProto, optimized: bool) -> onnxruntime.InferenceSe
 
 def _setting(attribute: onnx.AttributeProto) -> Any:
     value = helper.get_attribute_value(attribute)
-    return (
-        value.decode(errors="replace")
-        if isinstance(value, bytes)
-        else tuple(value)
-        if isinstance(value, list)
-        else value
-    )
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return tuple(value) if isinstance(value, list) else value
 
 
 def _settings(node: onnx.NodeProto, version: int) -> dict[str, Any]:
@@ -80,8 +76,9 @@ class OnnxModel(Original):
         self.inputs = {each.name: each.type.tensor_type for each in graph.input if each.name not in self.constants}
         if not self.inputs:
             raise UsageError("it has no input")
-        for name in (name for name, each in self.inputs.items() if each.elem_type in (0, onnx.TensorProto.STRING)):
-            raise UsageError(f"its input {name!r} is not an array of numbers")
+        for name, each in self.inputs.items():
+            if each.elem_type in (0, onnx.TensorProto.STRING):
+                raise UsageError(f"its input {name!r} is not an array of numbers")
         self.usual = _session(model, optimized=True)
         used = {name for node in files.within(graph, onnx.NodeProto) for name in node.input}
         for node in self.nodes:
@@ -136,10 +133,8 @@ class OnnxModel(Original):
         checked = []
         for name, shape, own in zip(self.inputs, shapes, stated, strict=True):
             shape = () if len(own) == 1 and shape == (1,) else shape
-            if own and (
-                len(own) != len(shape) + 1
-                or any(size > 0 and size != new for size, new in zip(own[1:], shape, strict=True))
-            ):
+            sizes_fit = all(size <= 0 or size == new for size, new in zip(own[1:], shape, strict=False))
+            if own and not (len(own) == len(shape) + 1 and sizes_fit):
                 takes = ",".join(str(size) if size > 0 else "any" for size in own[1:])
                 raise UsageError(f"its input {name!r} takes rows of shape {takes}, not {','.join(map(str, shape))}")
             checked.append(shape)
@@ -147,11 +142,9 @@ class OnnxModel(Original):
 
     def _probed(self, shapes: list[Shape]) -> dict[str, Array]:
         """Every value of one run. Exporters often leave the batch's size open, and then build in a size of 1."""
+        types = {name: helper.tensor_dtype_to_np_dtype(each.elem_type) for name, each in self.inputs.items()}
         for rows in [self.batch] if self.batch else [PROBED_ROWS, 1]:
-            types = (helper.tensor_dtype_to_np_dtype(each.elem_type) for each in self.inputs.values())
-            given = {
-                name: np.zeros((rows, *shape), own) for name, shape, own in zip(self.inputs, shapes, types, strict=True)
-            }
+            given = {name: np.zeros((rows, *shape), types[name]) for name, shape in zip(types, shapes, strict=True)}
             try:
                 found = dict(zip(self.shown, self.showing.run(self.shown, given), strict=True))
             except Exception as error:
@@ -180,9 +173,8 @@ class OnnxModel(Original):
             made = (arrays.get(name, np.zeros(0)) for name in node.output)
             values |= zip(node.output, call.gives(made, operator in BY_SHAPE_ALONE), strict=True)
             values.pop("", None)
-        return Program(inputs, calls, [values[name] for name in self.results]), {
-            each: name for name, each in values.items()
-        }
+        program = Program(inputs, calls, [values[name] for name in self.results])
+        return program, {each: name for name, each in values.items()}
 
     def _run(self, session: onnxruntime.InferenceSession, names: list[str], inputs: list[Array]) -> list[Array]:
         """In batches of the size that it takes, of which the last is filled up with the first rows."""
@@ -190,9 +182,8 @@ class OnnxModel(Original):
         size, parts = self.batch or rows, []
         for start in range(0, rows, size):
             chosen = np.arange(start, start + size) % rows
-            parts.append(
-                session.run(names, {name: each[chosen] for name, each in zip(self.inputs, inputs, strict=True)})
-            )
+            given = {name: each[chosen] for name, each in zip(self.inputs, inputs, strict=True)}
+            parts.append(session.run(names, given))
         return [np.concatenate([_as_rows(each, size) for each in column])[:rows] for column in zip(*parts, strict=True)]
 
 

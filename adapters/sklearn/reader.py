@@ -104,10 +104,8 @@ class Perceptron(Original):
 
     def trace(self, inputs: list[Array], deltas: list[Array] | None) -> Traced:
         values, result = self._values(inputs[0]), self.outputs(inputs)[0].reshape(len(inputs[0]), -1)
-        outputs = [
-            values[self.seen[index]].astype(np.float32) if index in self.seen else None for index in range(self.layers)
-        ]
-        return Traced([result], [*outputs[:-1], result], {}, {})
+        seen = {index: values[number].astype(np.float32) for index, number in self.seen.items()}
+        return Traced([result], [*map(seen.get, range(self.layers - 1)), result], {}, {})
 
     def _values(self, x: Array) -> list[Array]:
         """After each scaler, and after each layer's activation."""

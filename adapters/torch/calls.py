@@ -69,6 +69,11 @@ class Call:
     def instead(self, name: str, *arguments: Any, **options: Any) -> "Call":
         return Call(name, arguments, options, self.module, self.with_gradient, self.results)
 
+    def like(self, inner: "Call", name: str, *arguments: Any, **options: Any) -> "Call":
+        """Instead of this one, a call with the module and the further arguments of `inner`."""
+        arguments, options = (*arguments, *inner.arguments[1:]), inner.options | options
+        return Call(name, arguments, options, inner.module, self.with_gradient, self.results)
+
 
 def _version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
@@ -127,9 +132,8 @@ class Calls(TorchFunctionMode):
             name = self.stored.get(id(tensor), ("",))[0]
             return self._noted(Value(tensor, origins=frozenset(filter(None, [name]))))
         if value.inputs and value.is_changed and (value.copy is None or not torch.equal(value.copy, tensor)):
-            return self._after(
-                Call("a function that changes it in place, through another view", (value,), {}), [tensor]
-            )[0]
+            unseen = Call("a function that changes it in place, through another view", (value,), {})
+            return self._after(unseen, [tensor])[0]
         return value
 
     def __torch_function__(self, function: Any, types: Any, arguments: tuple = (), options: dict | None = None) -> Any:
@@ -144,10 +148,8 @@ class Calls(TorchFunctionMode):
         self.failed = None
         if "dropout" in name and arguments and result is arguments[0] and not in_place:
             result = result.view_as(result)  # dropout that is off returns its input, which other layers may use too
-        tensors = [
-            each for each in tree_leaves(arguments[0] if name == "setitem" else result) if isinstance(each, Tensor)
-        ]
-        if tensors:
+        made = arguments[0] if name == "setitem" else result
+        if tensors := [each for each in tree_leaves(made) if isinstance(each, Tensor)]:
             self._after(call, tensors)
         elif result is not None and any(operand.inputs or operand.is_random for operand in call.operands):
             self.escapes.append(call)

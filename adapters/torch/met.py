@@ -7,16 +7,8 @@ import numpy as np
 
 from dropbench.network import Array, Shape
 
+from ..readers import require
 from .calls import Call, Value
-
-
-class Unsupported(Exception):
-    """The call has a setting that the graph cannot hold. The text completes "it is <function> ..."."""
-
-
-def require(holds: Any, otherwise: str) -> None:
-    if not holds:
-        raise Unsupported(otherwise)
 
 
 def row_shape(value: Value, rows: int) -> Shape | None:

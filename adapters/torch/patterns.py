@@ -45,9 +45,7 @@ def _noise(call: Call) -> Call | None:
                 return call.instead("gaussian_dropout", x, spread)
             mask = _made_by(other, "dropout")
             if mask and _made_by(mask.arguments[0], "new_ones", "ones", "ones_like"):
-                found = call.instead("shared_dropout", x, other.tensor.shape, *mask.arguments[1:], **mask.options)
-                found.module = mask.module
-                return found
+                return call.like(mask, "shared_dropout", x, other.tensor.shape)
     return None
 
 
@@ -57,9 +55,7 @@ def _unit_dropout(call: Call) -> Call | None:
     if not (inner and before) or call.results[0].tensor.ndim != 2:
         return None
     x = before.arguments[0]
-    found = call.instead("shared_dropout", x, (0, x.tensor.shape[1]), *inner.arguments[1:], **inner.options)
-    found.module = inner.module
-    return found
+    return call.like(inner, "shared_dropout", x, (0, x.tensor.shape[1]))
 
 
 def _hard_sigmoid(call: Call) -> Call | None:
@@ -108,7 +104,7 @@ def _padding(value: Any, fill: float = 0.0) -> tuple[Any, list[int]]:
 
 def _padded_max_pool(call: Call) -> Call | None:
     x, amounts = _padding(call.arguments[0], -math.inf)
-    return call.instead(call.name, x, *call.arguments[1:], **call.options, around=amounts) if amounts else None
+    return call.like(call, call.name, x, around=amounts) if amounts else None
 
 
 def _padded_average(call: Call) -> Call | None:
@@ -123,11 +119,7 @@ def _padded_average(call: Call) -> Call | None:
     same, counted = (x, []) if like.arguments[0] is x else _padding(like.arguments[0])
     if same is not x or [a + b for a, b in zip(counted or [0] * len(beyond), beyond, strict=False)] != amounts:
         return None
-    found = call.instead(
-        sums.name, x, *sums.arguments[1:], **sums.options, around=counted or amounts, counts=bool(counted)
-    )
-    found.module = sums.module
-    return found
+    return call.like(sums, sums.name, x, around=counted or amounts, counts=bool(counted))
 
 
 PATTERNS: list[tuple[tuple[str, ...], Callable[[Call], Call | None]]] = [

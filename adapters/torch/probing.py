@@ -81,9 +81,8 @@ def _suggested(model: nn.Module) -> list[Option]:
         shapes += [(channels, size, size) for size in IMAGE_SIZES] + [(channels * size * size,) for size in IMAGE_SIZES]
     options: list[Option] = [(shape, torch.float32) for shape in shapes]
     units = [each.embedding_dim for each in model.modules() if isinstance(each, nn.Embedding)]
-    lengths = dict.fromkeys(
-        [1, *(width // each for width in widths for each in units if width % each == 0), len(units)]
-    )
+    fitting = (width // each for width in widths for each in units if width % each == 0)
+    lengths = dict.fromkeys([1, *fitting, len(units)])
     return options + [(shape, torch.int64) for shape in [(), *((length,) for length in lengths)] if units]
 
 

@@ -72,19 +72,17 @@ class TorchModel(Original):
         network = inference = self._read(ROWS, training=False)
         obstacles, notes = list(inference.obstacles), []
         try:
-            if (layer := _departure(inference.model, self._read(1, training=False).model)) is not None:
-                obstacles += (
-                    [] if obstacles else [Remark(layer=layer, what="a batch of one row takes another way here")]
-                )
+            layer = _departure(inference.model, self._read(1, training=False).model)
+            if layer is not None and not obstacles:
+                obstacles.append(Remark(layer=layer, what="a batch of one row takes another way here"))
             training = self._read(ROWS, training=True) if self.trains else inference
         except UsageError:
             raise
         except Exception as error:
             raise UsageError(f"it must run on any number of rows, in both modes: {brief(error)}") from None
         if (layer := _departure(inference.model, training.model)) is not None:
-            obstacles.append(
-                Remark(layer=layer, what="training takes another way than inference here", in_training=True)
-            )
+            what = "training takes another way than inference here"
+            obstacles.append(Remark(layer=layer, what=what, in_training=True))
         elif any(each.in_training for each in training.obstacles):
             obstacles += training.obstacles
         elif not all(map(np.array_equal, inference.weights.values(), training.weights.values())):
@@ -97,9 +95,8 @@ class TorchModel(Original):
         if shapes is None:
             taken = " and ".join(str(slot.shape) for slot in network.inputs)
             notes.append(f"its weights suggest rows of shape {taken}; for another, give --input-shape")
-        self.network = network.replace(
-            obstacles=tuple(dict.fromkeys(obstacles)), stuck_on=inference.stuck_on, notes=notes
-        )
+        distinct = tuple(dict.fromkeys(obstacles))
+        self.network = network.replace(obstacles=distinct, stuck_on=inference.stuck_on, notes=notes)
         return self.network
 
     def outputs(self, inputs: list[Array]) -> list[Array]:
@@ -132,10 +129,8 @@ class TorchModel(Original):
             network = self._record(self.signature.zeros(rows)).network
         if before == _python_generators():
             return network
-        drawing = Remark(
-            layer="", what="it draws random numbers in Python, and may branch on them", in_training=training
-        )
-        return network.replace(obstacles=(*network.obstacles, drawing))
+        what = "it draws random numbers in Python, and may branch on them"
+        return network.replace(obstacles=(*network.obstacles, Remark(layer="", what=what, in_training=training)))
 
     @contextmanager
     def _left_as_it_was(self, training: bool) -> Iterator[None]:
@@ -175,9 +170,7 @@ def _arrays(result: Any) -> list[Array]:
 def _gradients(recording: Recording, deltas: list[Array]) -> dict[str, Array]:
     model, rows = recording.network.model, len(recording.x)
     results = zip(named_results(recording.result)[0].values(), deltas, strict=True)
-    pairs = [
-        (each, torch.tensor(delta)) for each, delta in results if each.requires_grad and each.numel() == delta.size
-    ]
+    pairs = [(y, torch.tensor(delta)) for y, delta in results if y.requires_grad and y.numel() == delta.size]
     weights = {name: recording.parameters[name] for name in model.trained}
     wanted = [*(each.live for each in weights.values()), *recording.tensors.values()]
     if not (pairs and wanted):
@@ -185,9 +178,8 @@ def _gradients(recording: Recording, deltas: list[Array]) -> dict[str, Array]:
     given = [delta.reshape(each.shape) for each, delta in pairs]
     found = torch.autograd.grad([each for each, _ in pairs], wanted, given, allow_unused=True)
     arrays = [None if each is None else each.to_dense().numpy(force=True) for each in found]
-    gradients = {
-        name: weights[name].to_spec(each) for name, each in zip(weights, arrays, strict=False) if each is not None
-    }
+    of_weights = zip(weights, arrays, strict=False)
+    gradients = {name: weights[name].to_spec(each) for name, each in of_weights if each is not None}
     for place, array in zip(recording.tensors, arrays[len(weights) :], strict=True):
         if array is not None and array.size == rows * np.prod(model.row_shapes[place]):
             gradients[output_of(place)] = array.reshape(rows, *model.row_shapes[place])

@@ -10,15 +10,16 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from dropbench.errors import UsageError
-from dropbench.network import Array, BatchNorm, Noise, Operation, is_trained, named
+from dropbench.network import Array, BatchNorm, Noise, Operation, is_trained
 from dropbench.network.operations.arrangement import Arrangement, Reshape
 from dropbench.network.operations.dense import Embedding
 from dropbench.network.operations.unknown import Unknown
 from dropbench.porting.graph import Graph
 from dropbench.porting.portable import Form, Parameter, Recording, Slot
 
+from ..readers import Unsupported, learned, require, with_frozen
 from .calls import Call, Calls, Value
-from .met import Met, Unsupported, require, row_shape
+from .met import Met, row_shape
 from .operations import READERS
 from .patterns import as_one
 from .scripted import interpreted
@@ -162,12 +163,10 @@ class Reading:
     def _checked(self, met: Met, found: Operation | list[Operation]) -> list[Operation]:
         """The layers, with a last reshape if the call also added or removed axes."""
         layers, shapes = [found] if isinstance(found, Operation) else found, list(map(met.shape_of, met.sources))
-        require(
-            not met.result.tensor.is_floating_point() or met.result.tensor.dtype == torch.float32,
-            "that is not in float32",
-        )
+        given, made = met.sources[0].tensor, met.result.tensor
+        require(not made.is_floating_point() or made.dtype == torch.float32, "that is not in float32")
         is_truncated = any(each in self.truncated for each in met.sources)
-        if is_truncated or (met.sources[0].tensor.is_floating_point() and not met.result.tensor.is_floating_point()):
+        if is_truncated or (given.is_floating_point() and not made.is_floating_point()):
             require(all(isinstance(each, Arrangement | Embedding) for each in layers), "on values cut to whole numbers")
             if not any(isinstance(each, Embedding) for each in layers):
                 self.truncated.add(met.result)
@@ -205,9 +204,8 @@ class Reading:
     def _with_weights(self, name: str, met: Met, layer: Operation, source: int, is_cut: bool) -> int:
         graph, values = self.graph, {role: value for role, (value, _) in met.weights.items()}
         arrays = {role: to_spec(value.array) for role, (value, to_spec) in met.weights.items()}
-        trainable = [role for role in values if role not in ("mean", "variance")]
-        frozen = tuple(role for role in trainable if is_cut or not self._trains(values[role]))
-        layer = layer.replace(frozen=bool(frozen) if len(frozen) in (0, len(trainable)) else frozen)
+        trains = {role: not is_cut and self._trains(values[role]) for role in learned(values)}
+        layer = with_frozen(layer, trains)
         if isinstance(layer, BatchNorm):
             layer = layer.replace(held=self.training and not met.acts)
             if met.acts and not self.training:
@@ -215,7 +213,7 @@ class Reading:
         for role, value in values.items():
             if value.is_random:
                 met.in_training.append(f"its {role} is random, as in DropConnect")
-            elif value.call and value.origins and role not in frozen and value.call.name not in ("view", "reshape"):
+            elif value.call and value.origins and trains.get(role, True) and value.call.name not in ("view", "reshape"):
                 origins = " and ".join(sorted(each.rpartition(".")[2] for each in value.origins))
                 graph.extra(name, f"its {role} is computed from {origins}, as pruning and weight norm do")
         use = layer.kind, {role: (value.origins, arrays[role].strides) for role, value in values.items()}
@@ -226,14 +224,12 @@ class Reading:
             if all(np.array_equal(array, graph.weights[f"{owner}.{role}"]) for role, array in arrays.items()):
                 return graph.add(name, layer.replace(shares=graph.names[owner]), source)
         if earlier:
-            met.in_training.append(
-                f"it shares weights with {graph.names[earlier[0][0]]!r} in a way that cannot be written"
-            )
+            other = graph.names[earlier[0][0]]
+            met.in_training.append(f"it shares weights with {other!r} in a way that cannot be written")
         place = graph.add(name, layer, source, **arrays)
         self.owners = dict.fromkeys(origins_used, (place, use)) | self.owners
-        self.parameters |= named(
-            place, {role: Parameter(v.tensor, to_spec) for role, (v, to_spec) in met.weights.items()}
-        )
+        for role, (value, to_spec) in met.weights.items():
+            self.parameters[f"{place}.{role}"] = Parameter(value.tensor, to_spec)
         return place
 
     def _trains(self, value: Value) -> bool:

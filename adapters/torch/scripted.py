@@ -1,5 +1,6 @@
 """TorchScript runs out of a recorder's sight, so its graph is stepped through in Python, call by call."""
 
+import re
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -56,8 +57,7 @@ def _nodes(block: Any) -> Iterator[Any]:
 
 def has_modes(module: torch.jit.ScriptModule) -> bool:
     """A traced model is fixed in the mode in which it was traced."""
-    graph = module.inlined_graph
-    nodes = list(_nodes(graph))
+    nodes = list(_nodes(module.inlined_graph))
     asks = any(node.kind() == "prim::GetAttr" and node.s("name") == "training" for node in nodes)
     return asks or not any("dropout" in node.kind() or "batch_norm" in node.kind() for node in nodes)
 
@@ -67,11 +67,8 @@ def load(path: Path) -> torch.jit.ScriptModule:
     advice = "if you trust it, load it in a function of your own, and give that as file.py:name"
     try:
         with zipfile.ZipFile(path) as archive:
-            code = [
-                archive.read(each)
-                for each in archive.infolist()
-                if "/data/" not in each.filename or "/code/" in each.filename
-            ]
+            parts = (each for each in archive.infolist() if "/data/" not in each.filename or "/code/" in each.filename)
+            code = list(map(archive.read, parts))
         if any(b"__setstate__" in text or b"torch.classes" in text for text in code):
             raise UsageError(f"loading it would run code that it holds; {advice}")
         module = torch.jit.load(path, map_location="cpu")
@@ -80,9 +77,7 @@ def load(path: Path) -> torch.jit.ScriptModule:
         raise UsageError(f"it is truncated, or is not a TorchScript model: {brief(error)}") from None
     known = {*READERS, *CONTROL, *ON_NUMBERS}
     kinds = {node.kind() for node in _nodes(graph)} - STEPS.keys()
-    unknown = sorted(
-        kind for kind in kinds if kind.removeprefix("aten::").removeprefix("prim::").strip("_") not in known
-    )
+    unknown = sorted(kind for kind in kinds if re.sub("^(aten|prim)::", "", kind).strip("_") not in known)
     if module._c._get_forward_hooks() or module._c._get_forward_pre_hooks():
         unknown.append("hooks")
     if unknown:

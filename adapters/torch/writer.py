@@ -13,6 +13,7 @@ from dropbench.porting.portable import Portable
 
 from ..code import APPLIED, called, units_first
 from ..listing import Listing, helpers
+from ..readers import learned
 from . import layers
 from .operations import ATTRIBUTES, TABLE
 
@@ -100,7 +101,7 @@ def _freezing(listing: Listing) -> list[str]:
     lines = []
     for index in listing.made:
         layer, code, name = listing.model.layers[index], listing.codes[index], listing.names[index]
-        roles = [role for role in listing.model.weight_shapes(index) if role not in ("mean", "variance")]
+        roles = learned(listing.model.weight_shapes(index))
         if roles and all(map(layer.is_frozen, roles)):
             lines.append(f"model.{name}.requires_grad_(False)")
             continue
@@ -114,7 +115,7 @@ def _attribute(listing: Listing, index: int, role: str) -> str:
 
 
 def source(network: Portable) -> str:
-    listing = Listing(network, TABLE, RESERVED)
+    listing = Listing(network, TABLE.codes(network.model), RESERVED)
     chain = _chain(listing)
     own = "" if chain else _network_class(listing)
     copied = helpers(layers, chain or own)
@@ -134,7 +135,7 @@ def source(network: Portable) -> str:
 
 
 def save(written: ModuleType, network: Portable) -> None:
-    model, listing = written.build(), Listing(network, TABLE, RESERVED)
+    model, listing = written.build(), Listing(network, TABLE.codes(network.model), RESERVED)
     for index in listing.made:
         for role, array in of_layer(network.weights, index).items():
             tensor = attrgetter(f"{listing.names[index]}.{_attribute(listing, index, role)}")(model)

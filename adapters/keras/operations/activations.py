@@ -8,7 +8,8 @@ from keras import layers
 from dropbench.network.operations.activations import Activation, PReLU, Softmax
 
 from ...code import Code, Site, called, inline, unless
-from .table import TABLE, Read, Seen, UnreadableError, number, reads
+from ...readers import Unsupported, require, shortest
+from .table import TABLE, Read, Seen, reads
 
 KERAS_NAMES = {"hard_swish": "hard_silu"}  # the others have the spec's names
 WITHOUT_SETTINGS: dict[str, Any] = {
@@ -46,11 +47,11 @@ def _read_gelu(seen: Seen) -> Activation:
 
 @reads("elu")
 def _read_elu(seen: Seen) -> Activation:
-    return Activation(kind="elu", alpha=unless(1, number(seen.call.options["alpha"])))
+    return Activation(kind="elu", alpha=unless(1, shortest(seen.call.options["alpha"])))
 
 
 def _leaky(slope: float) -> Activation:
-    return Activation(kind="leaky_relu", slope=number(slope)) if slope else Activation(kind="relu")
+    return Activation(kind="leaky_relu", slope=shortest(slope)) if slope else Activation(kind="relu")
 
 
 @reads("LeakyRelu")
@@ -63,8 +64,7 @@ def _read_relu(seen: Seen) -> Activation:
     slope, top = seen.layer.negative_slope, seen.layer.max_value
     if top is None:
         return _leaky(slope)
-    if top != 6 or slope:
-        raise UnreadableError(f"with max_value={top} and negative_slope={slope}")
+    require(top == 6 and not slope, f"with max_value={top} and negative_slope={slope}")
     return Activation(kind="relu6")
 
 
@@ -75,12 +75,11 @@ def _read_clip(seen: Seen) -> Read:
     def operands(tensor: Any, *kinds: str) -> tuple[Any, float]:
         call = seen.values.maker(tensor, *kinds)
         if call is None or (constant := seen.values.constant(call.arguments[1])).size != 1:
-            raise UnreadableError
-        return call.arguments[0], number(constant.item())
+            raise Unsupported
+        return call.arguments[0], shortest(constant.item())
 
     x, lowest = operands(seen.call.outputs[0], "Maximum")
-    if lowest:
-        raise UnreadableError(f"with {lowest}")
+    require(lowest == 0, f"with {lowest}")
     if not seen.values.maker(x, "Minimum"):
         return Read([Activation(kind="relu")])
     x, highest = operands(x, "Minimum")
@@ -88,8 +87,7 @@ def _read_clip(seen: Seen) -> Read:
         return Read([Activation(kind="relu6")], [x])
     x, plus = operands(x, "AddV2", "add")
     x, times = operands(x, "Mul")
-    if (highest, plus) != (1, 0.5):
-        raise UnreadableError
+    require((highest, plus) == (1, 0.5))
     return Read([Activation(kind="hard_sigmoid", alpha=times)], [x])
 
 

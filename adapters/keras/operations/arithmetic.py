@@ -10,8 +10,9 @@ from dropbench.network import Array, Shape
 from dropbench.network.operations.arithmetic import Affine, Combination, Concatenate
 
 from ...code import Code, Site, called, unless
+from ...readers import Unsupported, require, shortest
 from .pooling import read_composed_average
-from .table import TABLE, Read, Seen, UnreadableError, number, reads
+from .table import TABLE, Read, Seen, reads
 
 KINDS: dict[type | str, Any] = {
     **dict.fromkeys((layers.Add, layers.Average, "add", "AddV2", "Add", "AddN", "BiasAdd"), "add"),
@@ -30,8 +31,7 @@ def _read_combination(seen: Seen) -> Read:
     kind, arguments = KINDS[seen.call.kind], seen.call.arguments
     if len(seen.inputs) < len(arguments):
         return Read([_with_constant(seen, kind)])
-    if not seen.layer and len({len(each.shape) for each in arguments}) > 1:
-        raise UnreadableError("of values with different numbers of axes")
+    require(seen.layer or len({len(each.shape) for each in arguments}) == 1, "of values with different numbers of axes")
     operations: list = [Combination(kind=kind)] if arguments[1:] else []
     if seen.call.kind is layers.Average:
         operations.append(Affine(times=1 / len(arguments)))
@@ -41,7 +41,7 @@ def _read_combination(seen: Seen) -> Read:
 def _with_constant(seen: Seen, kind: str) -> Affine:
     arguments = seen.call.arguments
     if len(arguments) != 2 or seen.call.kind is layers.Average or seen.call.options.get("data_format") == "NCHW":
-        raise UnreadableError("with constants")
+        raise Unsupported("with constants")
     comes_first = arguments[0] is seen.inputs[0]
     constant = _decimals(seen.constant(1 if comes_first else 0))
     if kind == "subtract":
@@ -52,7 +52,7 @@ def _with_constant(seen: Seen, kind: str) -> Affine:
 @reads("RealDiv")
 def _read_division(seen: Seen) -> Affine | Read:
     if seen.call.arguments[0] is not seen.inputs[0] or not (divisor := _decimals(seen.constant(1))).all():
-        raise UnreadableError("of a constant, or by zero")
+        raise Unsupported("of a constant, or by zero")
     return read_composed_average(seen) or _affine_of(seen.shape, 1 / divisor)
 
 
@@ -70,8 +70,7 @@ def _concatenate(layer: Concatenate, site: Site) -> Code:
 @reads(layers.Concatenate, "ConcatV2", settings="axis")
 def _read_concatenate(seen: Seen) -> Read:
     joined = seen.call.arguments if seen.layer else seen.call.arguments[:-1]
-    if len(seen.inputs) < len(joined):
-        raise UnreadableError("with constants or weights")
+    require(len(seen.inputs) >= len(joined), "with constants or weights")
     axis = seen.axis(seen.layer.axis if seen.layer else seen.constant(-1))
     return Read([Concatenate(axis=axis)] if joined[1:] else [])
 
@@ -98,7 +97,7 @@ def _read_normalization(seen: Seen) -> Read:
 
 
 def _decimals(constant: Array) -> Array:
-    return np.vectorize(number, otypes=[float])(constant)
+    return np.vectorize(shortest, otypes=[float])(constant)
 
 
 def _affine_of(shape: Shape, times: Any = 1.0, plus: Any = 0.0) -> Affine:
@@ -106,8 +105,7 @@ def _affine_of(shape: Shape, times: Any = 1.0, plus: Any = 0.0) -> Affine:
     constants = {"times": np.asarray(times, float), "plus": np.asarray(plus, float)}
     varied = np.broadcast_shapes((1,) * (len(shape) + 1), *(each.shape for each in constants.values()))
     axes = [axis for axis, size in enumerate(varied) if size > 1]
-    if len(axes) > 1 or 0 in axes:
-        raise UnreadableError("with constants that vary along several axes")
+    require(len(axes) <= 1 and 0 not in axes, "with constants that vary along several axes")
     fields: dict = {
         key: tuple(each.ravel().tolist()) if each.size > 1 else each.item() for key, each in constants.items()
     }

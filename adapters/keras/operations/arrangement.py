@@ -11,8 +11,9 @@ from dropbench.network.operations.base import axis_of
 from dropbench.network.operations.windows import margins
 
 from ...code import Code, Site, called, inline, short, sliced
+from ...readers import Unsupported, cut, for_each_axis, require
 from .convolution import read_thinned
-from .table import TABLE, Read, Seen, UnreadableError, in_each_rank, is_last, reads
+from .table import TABLE, Read, Seen, in_each_rank, is_last, reads
 from .windows import PADS, amounts, as_pairs, padding_of
 
 
@@ -24,15 +25,14 @@ def _read_identity(seen: Seen) -> Read:
 @reads(layers.Resizing, settings="height width data_format interpolation")
 def _read_resizing(seen: Seen) -> Read:
     if seen.output_shape != seen.shape or seen.layer.interpolation not in ("bilinear", "nearest"):
-        raise UnreadableError(f"of images of shape {seen.shape}; give them in the size that it makes")
+        raise Unsupported(f"of images of shape {seen.shape}; give them in the size that it makes")
     return Read([])
 
 
 @reads("Cast")
 def _read_cast(seen: Seen) -> Read:
     given, made = seen.inputs[0].dtype, seen.call.outputs[0].dtype
-    if made.name != "float32" and not (given.is_integer and made.name in ("int32", "int64")):
-        raise UnreadableError(f"to {made.name}")
+    require(made.name == "float32" or (given.is_integer and made.name in ("int32", "int64")), f"to {made.name}")
     return Read([])
 
 
@@ -79,9 +79,8 @@ def _split(layer: Split, site: Site) -> Code:
 def _read_split(seen: Seen) -> Read:
     if seen.call.kind == "Unpack":
         axis = seen.axis(seen.call.options["axis"])
-        return Read(
-            [Split(sizes=(1,) * seen.shape[axis - 1], part=seen.part, axis=axis), Reshape(shape=seen.output_shape)]
-        )
+        split = Split(sizes=(1,) * seen.shape[axis - 1], part=seen.part, axis=axis)
+        return Read([split, Reshape(shape=seen.output_shape)])
     axis = seen.axis(seen.constant(0 if seen.call.kind == "Split" else 2))
     return Read([Split(sizes=tuple(each.shape[axis] for each in seen.call.outputs), part=seen.part, axis=axis)])
 
@@ -89,15 +88,12 @@ def _read_split(seen: Seen) -> Read:
 @reads("StridedSlice")
 def _read_slice(seen: Seen) -> Read:
     spans = _spans(seen)
-    if spans[0] != range(seen.inputs[0].shape[0]):
-        raise UnreadableError("that leaves out rows")
+    require(spans[0] == range(seen.inputs[0].shape[0]), "that leaves out rows")
     if any(span.step != 1 for span in spans):
         return read_thinned(seen, spans)
     operations: list[Operation] = []
     for axis, (span, size) in enumerate(zip(spans[1:], seen.shape, strict=False), start=1):
-        if len(span) < size:
-            sizes = tuple(filter(None, (span.start, len(span), size - span.stop)))
-            operations.append(Split(sizes=sizes, part=1 if span.start else 0, axis=axis))
+        operations += cut(axis, size, span.start, span.stop)
     if (tuple(map(len, spans[1:])) or (1,)) != seen.output_shape:
         operations.append(Reshape(shape=seen.output_shape))
     return Read(operations)
@@ -114,9 +110,7 @@ def _spans(seen: Seen) -> list[range]:
             index.append(slice(begin, begin + 1 or None))
         elif not has["new_axis_mask"]:
             index.append(slice(None if has["begin_mask"] else begin, None if has["end_mask"] else end, step))
-    gap = index.index(...) if ... in index else len(index)
-    index[gap : gap + 1] = [slice(None)] * (len(sizes) - gap - len(index[gap + 1 :]))
-    return [range(size)[span] for size, span in zip(sizes, index, strict=True)]
+    return [range(size)[span] for size, span in zip(sizes, for_each_axis(index, len(sizes)), strict=True)]
 
 
 @TABLE.writes(Pad, Crop)
@@ -133,8 +127,7 @@ def _read_crop(seen: Seen) -> Crop:
 @reads(*PADS, settings="padding data_format")
 def _read_pad(seen: Seen) -> Pad:
     pad, value = padding_of(seen.call, seen.values)
-    if value:
-        raise UnreadableError(f"that fills with {value}")
+    require(value == 0, f"that fills with {value}")
     return pad
 
 

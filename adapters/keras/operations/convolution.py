@@ -5,7 +5,8 @@ from typing import Any
 from dropbench.network.operations.convolution import Convolution, Convolving, DepthwiseConvolution, SeparableConvolution
 
 from ...code import Code, Site, called, short, sliced, unless
-from .table import TABLE, Read, Seen, UnreadableError, in_each_rank, is_last, read_call, reads
+from ...readers import Unsupported, require
+from .table import TABLE, Read, Seen, in_each_rank, is_last, read_call, reads
 from .windows import is_same, padded
 
 PLAIN, DEPTHWISE, SEPARABLE = map(in_each_rank, ("Conv", "DepthwiseConv", "SeparableConv"))
@@ -61,9 +62,8 @@ def _read_depthwise(seen: Seen) -> DepthwiseConvolution:
 
 @reads(*SEPARABLE, settings=f"{WINDOW} filters depth_multiplier")
 def _read_separable(seen: Seen) -> SeparableConvolution:
-    return SeparableConvolution(
-        filters=seen.layer.filters, multiplier=seen.layer.depth_multiplier, **_window(seen.layer)
-    )
+    layer = seen.layer
+    return SeparableConvolution(filters=layer.filters, multiplier=layer.depth_multiplier, **_window(layer))
 
 
 def _window(layer: Any) -> dict[str, Any]:
@@ -83,8 +83,7 @@ def read_thinned(seen: Seen, spans: list[range]) -> Read:
     call = seen.values.maker(seen.inputs[0], *PLAIN, *DEPTHWISE, *SEPARABLE)
     whole = all(span == range(0, size, span.step) for span, size in zip(spans, seen.inputs[0].shape, strict=True))
     if not (call and whole and spans[-1].step == 1):
-        raise UnreadableError("with a step")
+        raise Unsupported("with a step")
     convolution: Any = read_call(Seen(call, 0, seen.values)).operations[0]
-    if convolution.padding or max(convolution.stride) > 1 or not convolution.channels_last:
-        raise UnreadableError("with a step")
+    require(not convolution.padding and max(convolution.stride) == 1 and convolution.channels_last, "with a step")
     return Read([convolution.replace(stride=tuple(span.step for span in spans[1:-1]))], call.arguments, call)

@@ -22,9 +22,9 @@ def _dropout(layer: Dropout, site: Site) -> Code:
 def _read_dropout(seen: Seen) -> Dropout:
     options: dict[str, Any] = vars(seen.layer) if seen.layer else seen.call.options
     rate = setting(seen.values.constant(options["rate"]).item())
-    sizes = [] if options["noise_shape"] is None else list(options["noise_shape"])
-    if options["noise_shape"] is not None:  # it is broadcast, so axes that are left out come first
-        sizes = [1] * (len(seen.inputs[0].shape) - len(sizes)) + sizes
+    if (mask := options["noise_shape"]) is None:
+        return Dropout(rate=rate)
+    sizes = [1] * (len(seen.inputs[0].shape) - len(list(mask))) + list(mask)  # it is broadcast
     whole = (None, *seen.shape)
     return Dropout(rate=rate, shared_along=tuple(at for at, size in enumerate(sizes) if size == 1 != whole[at]) or None)
 
@@ -39,31 +39,21 @@ def _read_spatial_dropout(seen: Seen) -> SpatialDropout:
     return SpatialDropout(rate=setting(seen.layer.rate), channels_last=is_last(seen.layer))
 
 
-@TABLE.writes(AlphaDropout)
-def _alpha_dropout(layer: AlphaDropout, site: Site) -> Code:
-    return Code(called("layers.AlphaDropout", layer.rate, seed=site.seed))
+@TABLE.writes(AlphaDropout, GaussianDropout)
+def _other_dropout(layer: AlphaDropout | GaussianDropout, site: Site) -> Code:
+    return Code(called(f"layers.{type(layer).__name__}", layer.rate, seed=site.seed))
 
 
-@reads(layers.AlphaDropout, settings="rate seed")
-def _read_alpha_dropout(seen: Seen) -> AlphaDropout:
-    return AlphaDropout(rate=setting(seen.layer.rate))
-
-
-@TABLE.writes(GaussianDropout)
-def _gaussian_dropout(layer: GaussianDropout, site: Site) -> Code:
-    return Code(called("layers.GaussianDropout", layer.rate, seed=site.seed))
-
-
-@reads(layers.GaussianDropout, settings="rate seed")
-def _read_gaussian_dropout(seen: Seen) -> GaussianDropout:
-    return GaussianDropout(rate=setting(seen.layer.rate))
+@reads(layers.AlphaDropout, layers.GaussianDropout, settings="rate seed")
+def _read_other_dropout(seen: Seen) -> AlphaDropout | GaussianDropout:
+    kind = AlphaDropout if seen.call.kind is layers.AlphaDropout else GaussianDropout
+    return kind(rate=setting(seen.layer.rate))
 
 
 @TABLE.writes(GaussianNoise)
 def _gaussian_noise(layer: GaussianNoise, site: Site) -> Code:
-    return Code(
-        called("WideGaussianNoise" if layer.stddev > 1 else "layers.GaussianNoise", layer.stddev, seed=site.seed)
-    )
+    kind = "WideGaussianNoise" if layer.stddev > 1 else "layers.GaussianNoise"
+    return Code(called(kind, layer.stddev, seed=site.seed))
 
 
 @reads(layers.GaussianNoise, settings="stddev seed")

@@ -9,7 +9,8 @@ from dropbench.network.operations.normalization import BatchNorm, LayerNorm, Nor
 from dropbench.porting.portable import setting
 
 from ...code import Code, Site, called, unless
-from .table import TABLE, Seen, UnreadableError, reads
+from ...readers import Unsupported, require
+from .table import TABLE, Seen, reads
 
 
 def _parts(layer: Normalization) -> dict[str, Any]:
@@ -35,7 +36,7 @@ def _batch_norm(layer: BatchNorm, site: Site) -> Code:
 def _read_batch_norm(seen: Seen) -> BatchNorm:
     layer = seen.layer
     if (axis := seen.axis(layer.axis)) not in (1, len(seen.shape)):
-        raise UnreadableError(f"along axis {axis}, which is neither the first nor the last")
+        raise Unsupported(f"along axis {axis}, which is neither the first nor the last")
     last, momentum = axis == len(seen.shape), setting(layer.momentum)
     return BatchNorm(momentum=momentum, channels_last=last, held=not layer.trainable, **_read_parts(layer))
 
@@ -49,8 +50,7 @@ def _layer_norm(layer: LayerNorm, site: Site) -> Code:
 @reads(layers.LayerNormalization, settings="axis epsilon center scale")
 def _read_layer_norm(seen: Seen) -> LayerNorm:
     axes = [seen.axis(axis) for axis in np.ravel(seen.layer.axis)]
-    if getattr(seen.layer, "rms_scaling", False):
-        raise UnreadableError("with rms_scaling")
+    require(not getattr(seen.layer, "rms_scaling", False), "with rms_scaling")
     if axes != list(range(1, len(seen.shape) + 1))[-len(axes) :]:
-        raise UnreadableError(f"along the axes {axes}, which are not the last ones")
+        raise Unsupported(f"along the axes {axes}, which are not the last ones")
     return LayerNorm(last_axes=len(axes), **_read_parts(seen.layer))

@@ -9,7 +9,8 @@ import numpy as np
 from dropbench.network.operations.pooling import AveragePool, GlobalPool, MaxPool, Pool
 
 from ...code import Code, Site, called, composed_average, short, unless
-from .table import TABLE, Read, Seen, UnreadableError, in_each_rank, is_last, read_call, reads, row_shape
+from ...readers import require
+from .table import TABLE, Read, Seen, in_each_rank, is_last, read_call, reads, row_shape
 from .windows import PADS, is_same, padded, padding_of
 
 MAX, AVERAGE = in_each_rank("MaxPooling"), in_each_rank("AveragePooling")
@@ -89,7 +90,6 @@ def _read_global_pool(seen: Seen) -> GlobalPool:
     if not seen.layer:
         axes = sorted(map(seen.axis, np.ravel(seen.constant(1))))
         last = axes == list(range(1, rank))
-        if not last and axes != list(range(2, rank + 1)):
-            raise UnreadableError(f"along the axes {axes}, which are not all those of space")
+        require(last or axes == list(range(2, rank + 1)), f"along the axes {axes}, which are not all those of space")
     kind: Any = "global_max_pool" if seen.call.kind in GLOBAL_MAX else "global_average_pool"
     return GlobalPool(kind=kind, channels_last=last, keep_axes=len(seen.output_shape) == rank)

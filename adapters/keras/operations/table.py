@@ -12,6 +12,7 @@ import numpy as np
 from dropbench.network import Array, Operation, Shape
 
 from ...code import Table
+from ...readers import Unsupported, require
 from .. import layers
 
 TABLE = Table(channels_last=True, transposed=lambda text, order: f"ops.transpose({text}, {order})")
@@ -51,10 +52,6 @@ class Call:
     before: dict[int, Array] = field(default_factory=dict)  # the layer's running statistics, by the variable's id
 
 
-class UnreadableError(Exception):
-    """The message completes "it is a Dense ...", or is empty."""
-
-
 class Values:
     """Which call made each tensor, and which tensors are not constants."""
 
@@ -65,7 +62,7 @@ class Values:
 
     def constant(self, value: Any) -> Array:
         if id(value) in self.flowing or id(value) in self.varying or hasattr(value, "assign"):
-            raise UnreadableError("with a weight, a random draw or a computed value where a constant is expected")
+            raise Unsupported("with a weight, a random draw or a computed value where a constant is expected")
         return np.asarray(value)
 
     def maker(self, tensor: Any, *kinds: type | str) -> Call | None:
@@ -104,8 +101,7 @@ class Seen(NamedTuple):
     def axis(self, axis: Any) -> int:
         """One axis of the first input, which is not the batch's."""
         axes = np.ravel(axis) % len(self.inputs[0].shape)
-        if len(axes) != 1 or not axes[0]:
-            raise UnreadableError("along the batch's axis, or along several")
+        require(len(axes) == 1 and axes[0], "along the batch's axis, or along several")
         return int(axes[0])
 
 
@@ -136,13 +132,13 @@ def reads(*kinds: type | str, settings: str = "") -> Callable[[Callable[[Seen], 
 
 
 def read_call(seen: Seen) -> Read:
-    """Raises UnreadableError, or ValueError for settings that the spec lacks."""
+    """Raises Unsupported, or ValueError for settings that the spec lacks."""
     if (entry := READERS.get(seen.call.kind)) is None:
-        raise UnreadableError
+        raise Unsupported
     if isinstance(kind := seen.call.kind, type):
         for name, default in _defaults(kind).items():
             if name not in entry.settings and (value := getattr(seen.layer, name, default)) != default:
-                raise UnreadableError(f"with {name}={value!r}")
+                raise Unsupported(f"with {name}={value!r}")
     read = entry.read(seen)
     return read if isinstance(read, Read) else Read([read])
 
@@ -164,8 +160,3 @@ def row_shape(tensor: Any) -> Shape:
 
 def is_last(layer: keras.Layer) -> bool:
     return getattr(layer, "data_format", None) != "channels_first"
-
-
-def number(value: Any) -> float:
-    """The shortest decimal that float32 stores as this value."""
-    return float(str(np.float32(value)))

@@ -8,7 +8,8 @@ from dropbench.network.operations.arrangement import Pad
 from dropbench.network.operations.windows import Pairs, Windows
 
 from ...code import called, short
-from .table import Call, UnreadableError, Values, in_each_rank, is_last
+from ...readers import require
+from .table import Call, Values, in_each_rank, is_last
 
 PADS: list[type | str] = [*in_each_rank("ZeroPadding"), "Pad", "PadV2"]
 
@@ -41,7 +42,6 @@ def padding_of(call: Call, values: Values) -> tuple[Pad, float]:
         return Pad(amounts=as_pairs(call.layer.padding), channels_last=is_last(call.layer)), 0.0
     pairs = as_pairs(values.constant(call.arguments[1]))
     value = values.constant(call.arguments[2]).item() if call.arguments[2:] else 0.0
-    if any(pairs[0]) or (any(pairs[1]) and any(pairs[-1])):
-        raise UnreadableError("along the axis of rows or of channels")
+    require(not any(pairs[0]) and not (any(pairs[1]) and any(pairs[-1])), "along the axis of rows or of channels")
     last = not any(pairs[-1])
     return Pad(amounts=pairs[1:-1] if last else pairs[2:], channels_last=last), value

@@ -21,7 +21,8 @@ from dropbench.porting.portable import setting
 
 from ...code import Code, Site, called, inline, unless
 from ...dataflow import curves, forms
-from ...dataflow.program import Read, Value, matched, read, require
+from ...dataflow.program import Read, Value, matched, read
+from ...readers import require
 from .table import READERS, TABLE
 
 WRITTEN = {
@@ -29,9 +30,8 @@ WRITTEN = {
     "tanh": Code('nn.Activation("tanh")'),
     "sigmoid": Code('nn.Activation("sigmoid")'),
     "softplus": Code('nn.Activation("softrelu")'),
-    "selu": inline(
-        f'{SELU_SCALE} * F.LeakyReLU({{0}}, act_type="elu", slope={SELU_ALPHA})'
-    ),  # nn.SELU's gradient is wrong
+    # nn.SELU's gradient is wrong.
+    "selu": inline(f'{SELU_SCALE} * F.LeakyReLU({{0}}, act_type="elu", slope={SELU_ALPHA})'),
     "gelu": inline(f"{{0}} * (0.5 + 0.5 * F.erf({{0}} / {math.sqrt(2)}))"),  # nn.GELU's gradient is NaN at 0
     "tanh_gelu": inline(f"{{0}} * (0.5 + 0.5 * F.tanh({math.sqrt(2 / math.pi)} * ({{0}} + 0.044715 * {{0}} ** 3)))"),
     "silu": inline("{0} * F.sigmoid({0})"),

@@ -7,7 +7,8 @@ from dropbench.network.operations.base import axis_of
 
 from ...code import Code, Site, called, inline
 from ...dataflow import forms
-from ...dataflow.program import Read, Value, read, require
+from ...dataflow.program import Read, Value, read
+from ...readers import require
 from .table import READERS, TABLE
 
 OF_TWO: dict[str, forms.Arithmetic] = {

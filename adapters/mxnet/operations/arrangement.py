@@ -8,7 +8,8 @@ from dropbench.network.operations.windows import Pairs, margins
 
 from ...code import Code, Site, inline, short
 from ...dataflow import forms
-from ...dataflow.program import Read, Value, matched, read, require
+from ...dataflow.program import Read, Value, matched, read
+from ...readers import for_each_axis, require
 from .table import READERS, TABLE
 
 
@@ -91,8 +92,7 @@ def _read_slice_axis(y: Value, x: Value, *, axis: int, begin: int, end: int | No
 def _read_subscript(y: Value, x: Value, *, key: Any) -> Read:
     parts = [part for part in (key if isinstance(key, tuple) else (key,)) if part is not None]
     require(all(part is ... or isinstance(part, int | slice) for part in parts), "with an array of places")
-    if ... in parts:
-        parts[parts.index(...) : parts.index(...) + 1] = [slice(None)] * (x.rank - len(parts) + 1)
+    parts = for_each_axis(parts, x.rank)
     spans = (part if isinstance(part, slice) else slice(part, part + 1 or None) for part in parts)
     return forms.sliced(y, x, dict(enumerate(spans)))
 
@@ -112,6 +112,10 @@ class Padding(NamedTuple):
     fill: float
 
 
+def _pairs(amounts: tuple[int, ...]) -> Pairs:
+    return tuple(zip(amounts[::2], amounts[1::2], strict=True))
+
+
 def padding_of(value: Value) -> Padding:
     """What `padded` did to give `value`, which may be nothing."""
     flat = matched(value, ("squeeze", ("Pad=pad", ("expand_dims=added", "x"))))
@@ -120,9 +124,7 @@ def padding_of(value: Value) -> Padding:
     if parts is None or parts["pad"]["mode"] != "constant" or parts["x"].rank != value.rank:
         return Padding(value, ((0, 0),) * (value.rank - 2), 0.0)
     amounts = parts["pad"]["pad_width"][-2 * (value.rank - 2) :]
-    return Padding(
-        parts["x"], tuple(zip(amounts[::2], amounts[1::2], strict=True)), parts["pad"].get("constant_value", 0)
-    )
+    return Padding(parts["x"], _pairs(amounts), parts["pad"].get("constant_value", 0))
 
 
 @TABLE.writes(Pad)
@@ -134,7 +136,7 @@ def _pad(layer: Pad, site: Site) -> Code:
 def _read_pad(y: Value, x: Value, *, mode: str, pad_width: tuple[int, ...], constant_value: float = 0) -> Read:
     require(mode == "constant", f"with mode={mode}")
     require(constant_value == 0, f"with constant_value={constant_value}")
-    return forms.padded(x, tuple(zip(pad_width[::2], pad_width[1::2], strict=True)))
+    return forms.padded(x, _pairs(pad_width))
 
 
 @READERS.composes("squeeze")

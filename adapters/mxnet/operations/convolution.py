@@ -1,25 +1,15 @@
 """Convolution over one or two axes of space."""
 
-from dropbench.network.operations.convolution import (
-    Convolution,
-    Convolving,
-    DepthwiseConvolution,
-    SeparableConvolution,
-)
-from dropbench.network.operations.windows import Pairs
+from dropbench.network.operations.convolution import Convolution, Convolving, DepthwiseConvolution, SeparableConvolution
 
-from ...code import Code, Site, called, short, unless
+from ...code import Code, Site, called, even_padding, short, unless
 from ...dataflow import forms
-from ...dataflow.program import Read, Value, read, require
+from ...dataflow.program import Read, Value, read
+from ...readers import require
 from .arrangement import padded
 from .table import READERS, TABLE
 
 Sizes = tuple[int, ...] | int
-
-
-def even(pairs: Pairs) -> Sizes | None:
-    """Padding as MXNet's layers take it."""
-    return unless(0, short(tuple(before for before, _ in pairs)))
 
 
 def sizes(given: Sizes, default: int) -> Sizes:
@@ -34,7 +24,7 @@ def _convolution(layer: Convolving, site: Site) -> Code:
         f"nn.Conv{site.dimensions}D",
         *(filters, short(windows.kernel)),
         strides=unless(1, short(windows.stride)),
-        padding=even(windows.padding) if windows.is_even else None,
+        padding=even_padding(windows.padding) if windows.is_even else None,
         dilation=unless(1, short(windows.dilation)),
         groups=unless(1, groups),
         use_bias=unless(True, layer.bias),

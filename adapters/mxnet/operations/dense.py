@@ -7,7 +7,8 @@ from dropbench.network.operations.dense import Dense, Embedding
 
 from ...code import Code, Site, called, unless
 from ...dataflow import forms
-from ...dataflow.program import Read, Value, Weight, read, require
+from ...dataflow.program import Read, Value, Weight, read
+from ...readers import require
 from .table import READERS, TABLE
 
 

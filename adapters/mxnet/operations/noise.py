@@ -38,14 +38,9 @@ def _read_dropout(y: Value, x: Value, *, p: float = 0.5, axes: tuple[int, ...] |
     return read(x, Dropout(rate=setting(p), shared_along=shared or None))
 
 
-@TABLE.writes(AlphaDropout)
-def _alpha_dropout(layer: AlphaDropout, site: Site) -> Code:
-    return Code(called("AlphaDropout", layer.rate))
-
-
-@TABLE.writes(GaussianDropout)
-def _gaussian_dropout(layer: GaussianDropout, site: Site) -> Code:
-    return Code(called("GaussianDropout", layer.rate))
+@TABLE.writes(AlphaDropout, GaussianDropout)
+def _other_dropout(layer: AlphaDropout | GaussianDropout, site: Site) -> Code:
+    return Code(called(type(layer).__name__, layer.rate))
 
 
 @TABLE.writes(GaussianNoise)

@@ -8,7 +8,8 @@ from dropbench.porting.portable import setting
 
 from ...code import Code, Site, called, unless
 from ...dataflow import forms
-from ...dataflow.program import Read, Value, Weight, matched, read, require
+from ...dataflow.program import Read, Value, Weight, matched, read
+from ...readers import require
 from .table import READERS, TABLE
 
 FLAT_AS_IMAGES = "F.flatten({layer}(F.reshape({0}, (0, 0, 1, 1))))"
@@ -17,7 +18,7 @@ LINES_AS_IMAGES = "F.reshape({layer}(F.reshape({0}, (0, 0, 1, -1))), (0, 0, -1))
 
 def codes_of(model: Model) -> list[Code]:
     """After a batch norm of 1x1 images, oneDNN's cache crashes on one of as many flat values, so that gets images."""
-    codes = [TABLE.code(layer, Site.of(model, index)) for index, layer in enumerate(model.layers)]
+    codes = TABLE.codes(model)
     shapes = {index: model.row_shapes[index] for index, layer in enumerate(model.layers) if layer.kind == "batch_norm"}
     for index, shape in shapes.items():
         if len(shape) == 1 and {(*shape, 1), (*shape, 1, 1)} & set(shapes.values()):
@@ -104,7 +105,6 @@ def _read_layer_norm_of_several_axes(y: Value) -> Read | None:
     x, kept = merged.made_by.given[0], len(merged.shape) - 1
     if len(inner.layers) > 1 or x.shape != y.shape or x.shape[:kept] != merged.shape[:kept] or x.rank <= merged.rank:
         return None
-    weights = {
-        role: Weight(own.value, lambda array: array.reshape(x.shape[kept:])) for role, own in inner.weights.items()
-    }
-    return read(x, inner.layers[0].replace(last_axes=len(x.shape) - kept), **weights)
+    sizes = x.shape[kept:]
+    weights = {role: Weight(own.value, lambda flat: flat.reshape(sizes)) for role, own in inner.weights.items()}
+    return read(x, inner.layers[0].replace(last_axes=len(sizes)), **weights)

@@ -4,11 +4,12 @@ from typing import Any
 
 from dropbench.network.operations.pooling import AveragePool, GlobalPool, MaxPool, Pool
 
-from ...code import Code, Site, called, composed_average, short
+from ...code import Code, Site, called, composed_average, even_padding, short
 from ...dataflow import forms
-from ...dataflow.program import Read, Value, matched, read, require
+from ...dataflow.program import Read, Value, matched, read
+from ...readers import require
 from .arrangement import padded, padding_of
-from .convolution import Sizes, even, sizes
+from .convolution import Sizes, sizes
 from .table import READERS, TABLE
 
 LOWEST = -3.4e38  # the operators take no infinite setting
@@ -22,7 +23,7 @@ def _pool(layer: Pool, site: Site) -> Code:
     strides = {"strides": short(windows.stride) if windows.stride != windows.kernel else None}
     # MXNet's ceil_mode keeps a last window that lies wholly in the padding, so rounding up is done by padding.
     if windows.is_even and windows.margins == windows.padding:
-        own = {"padding": even(windows.padding)}
+        own = {"padding": even_padding(windows.padding)}
         if isinstance(layer, AveragePool) and own["padding"]:
             own["count_include_pad"] = layer.count_padding
         return Code(called(name, short(windows.kernel), **strides, **own))

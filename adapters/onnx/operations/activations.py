@@ -12,7 +12,8 @@ from dropbench.porting.portable import setting
 
 from ...code import unless
 from ...dataflow import curves, forms
-from ...dataflow.program import Read, Value, read, require
+from ...dataflow.program import Read, Value, read
+from ...readers import require
 from .table import READERS, constant
 
 KINDS = {"Relu": "relu", "Tanh": "tanh", "Sigmoid": "sigmoid", "Softplus": "softplus", "HardSwish": "hard_swish"}

@@ -5,7 +5,8 @@ import numpy as np
 from dropbench.network.operations.arithmetic import Affine, Combination
 
 from ...dataflow import forms
-from ...dataflow.program import Read, Value, read, require
+from ...dataflow.program import Read, Value, read
+from ...readers import require
 from .table import READERS, constant
 
 OF_TWO: dict[str, forms.Arithmetic] = {"Add": "add", "Sub": "subtract", "Mul": "multiply", "Div": "divide"}

@@ -8,7 +8,8 @@ from dropbench.network.operations.arrangement import Flatten
 from dropbench.network.operations.dense import Embedding
 
 from ...dataflow import forms
-from ...dataflow.program import Read, Value, read, require
+from ...dataflow.program import Read, Value, read
+from ...readers import require
 from .table import READERS, constant
 
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")

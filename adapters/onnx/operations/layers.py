@@ -13,7 +13,8 @@ from dropbench.porting.portable import setting
 
 from ...code import short
 from ...dataflow import forms
-from ...dataflow.program import Read, Value, Weight, matched, read, require
+from ...dataflow.program import Read, Value, Weight, matched, read
+from ...readers import require
 from .table import READERS, constant
 
 # Layer norm as PyTorch exports it before set 17.
@@ -160,9 +161,8 @@ def _layer_norm_spelled_out(y: Value) -> Read | None:
     axes = sorted(axis % x.rank for axis in means[0].get("axes", (0,)))
     if means[0] != means[1] or not means[0].get("keepdims", 1) or axes != list(range(axes[0], x.rank)):
         return None
-    return _normalized(
-        x, axes[0], np.ravel(constant(parts["epsilon"], None))[0], parts.get("scale"), parts.get("shift")
-    )
+    epsilon = np.ravel(constant(parts["epsilon"], None))[0]
+    return _normalized(x, axes[0], epsilon, parts.get("scale"), parts.get("shift"))
 
 
 @READERS.reads("Dropout")

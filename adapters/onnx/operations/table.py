@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from ...dataflow.program import Value, require
+from ...dataflow.program import Value
 from ...dataflow.reading import Readers
+from ...readers import require
 
 READERS = Readers()
 

@@ -9,8 +9,9 @@ from dropbench.network.operations import activations
 from dropbench.porting.portable import setting
 
 from ...code import Code, Site, called, inline, unless
+from ...readers import require
 from ..calls import Value
-from ..met import Met, require
+from ..met import Met
 from .table import TABLE, reads
 
 ACTIVATIONS = {

@@ -8,8 +8,9 @@ from dropbench.network import Array, Operation
 from dropbench.network.operations import arithmetic
 
 from ...code import Code, Site, inline
+from ...readers import require
 from ..calls import Value
-from ..met import Met, require
+from ..met import Met
 from .table import TABLE, reads
 
 KINDS = {"add": "add", "sub": "subtract", "mul": "multiply"}

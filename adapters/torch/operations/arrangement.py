@@ -11,8 +11,9 @@ from dropbench.network.operations.base import axis_of
 from dropbench.network.operations.windows import margins
 
 from ...code import Code, Site, called, inline, short, sliced
+from ...readers import cut, for_each_axis, require
 from ..calls import Value
-from ..met import Met, pairs_of, require
+from ..met import Met, pairs_of
 from .table import TABLE, padded, reads
 
 
@@ -83,9 +84,7 @@ def _read_split(met: Met, input: Value, *given: Any, dim: int = 0, **sizes: Any)
 def _read_index(met: Met, input: Value, index: Any) -> list[Operation]:
     entries = [each for each in (index if isinstance(index, tuple) else (index,)) if each is not None]
     require(all(type(each) in (int, slice, type(...)) for each in entries), "with a list or a tensor for an index")
-    at = entries.index(...) if ... in entries else len(entries)
-    entries[at : at + 1] = [slice(None)] * (input.tensor.ndim - len(entries) + entries.count(...))
-    return _picked(met, dict(enumerate(entries)))
+    return _picked(met, dict(enumerate(for_each_axis(entries, input.tensor.ndim))))
 
 
 @reads("slice")
@@ -112,11 +111,8 @@ def _picked(met: Met, entries: dict[int, Any]) -> list[Operation]:
         size = met.sources[0].tensor.shape[dim]
         taken = range(size)[entry] if isinstance(entry, slice) else range(entry % size, entry % size + 1)
         if taken != range(size):
-            axis, start, stop = met.axis(dim), taken.start, taken.stop
-            sizes = tuple(filter(None, (start, stop - start, size - stop)))
-            if len(sizes) > 1:
-                layers.append(arrangement.Split(sizes=sizes, part=1 if start else 0, axis=axis))
-            strides[axis - 1] = taken.step
+            layers += cut(met.axis(dim), size, taken.start, taken.stop)
+            strides[met.axis(dim) - 1] = taken.step
     require(strides[0] == 1, "with a step along the channels")
     return [*layers, pooling.MaxPool(kernel=1, stride=tuple(strides[1:]))] if max(strides) > 1 else layers
 
@@ -136,10 +132,8 @@ def _crop(layer: arrangement.Crop, site: Site) -> Code:
 def _read_pad(met: Met, input: Value, pad: Any, mode: Any = "constant", value: float | None = None) -> list[Operation]:
     require(mode in ("constant", 0) and not value, f"with {value}" if value else f"in the mode {mode!r}")
     amounts = np.array([*[(0, 0)] * input.tensor.ndim, *pairs_of(pad)][-input.tensor.ndim :])
-    require(
-        not amounts[0].any() and not (amounts[1].any() and amounts[-1].any()), "along the batch, or along every axis"
-    )
     channels_last = bool(amounts[1].any())
+    require(not amounts[0].any() and not (channels_last and amounts[-1].any()), "along the batch, or along every axis")
     space = amounts[1:-1] if channels_last else amounts[2:]
     parts = (arrangement.Pad, np.maximum(space, 0)), (arrangement.Crop, np.maximum(-space, 0))
     return [kind(amounts=own.tolist(), channels_last=channels_last) for kind, own in parts if own.any()]

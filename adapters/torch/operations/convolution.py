@@ -5,10 +5,11 @@ from typing import Any
 from dropbench.network import Operation
 from dropbench.network.operations import convolution
 
-from ...code import Code, Site, called, short, units_last, unless
+from ...code import Code, Site, called, even_padding, short, units_last, unless
+from ...readers import require
 from ..calls import Value
-from ..met import Met, require
-from .table import TABLE, before, padded, reads
+from ..met import Met
+from .table import TABLE, padded, reads
 
 
 @TABLE.writes(convolution.Convolution, convolution.DepthwiseConvolution)
@@ -18,7 +19,7 @@ def _convolution(layer: convolution.Convolving, site: Site) -> Code:
         f"nn.Conv{site.dimensions}d",
         *(site.shape[0], filters, short(windows.kernel)),
         stride=unless(1, short(windows.stride)),
-        padding=before(windows.padding) if windows.is_even else None,
+        padding=even_padding(windows.padding) if windows.is_even else None,
         dilation=unless(1, short(windows.dilation)),
         groups=unless(1, groups),
         bias=unless(True, layer.bias),

@@ -8,8 +8,9 @@ from dropbench.network import Operation
 from dropbench.network.operations import dense
 
 from ...code import Code, Site, called, unless
+from ...readers import require
 from ..calls import Value
-from ..met import Met, require
+from ..met import Met
 from .table import TABLE, reads
 
 

@@ -5,8 +5,9 @@ from dropbench.network.operations import normalization
 from dropbench.porting.portable import setting
 
 from ...code import Code, Site, called, unless
+from ...readers import require
 from ..calls import Value
-from ..met import Met, require
+from ..met import Met
 from .table import TABLE, reads
 
 

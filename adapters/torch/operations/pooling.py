@@ -6,16 +6,13 @@ from typing import Any
 import numpy as np
 
 from dropbench.network import Operation
-from dropbench.network.operations import (
-    arithmetic,
-    arrangement,
-    pooling,
-)
+from dropbench.network.operations import arithmetic, arrangement, pooling
 
-from ...code import Code, Site, called, composed_average, short, unless
+from ...code import Code, Site, called, composed_average, even_padding, short, unless
+from ...readers import require
 from ..calls import Value
-from ..met import Met, pairs_of, require
-from .table import TABLE, before, padded, reads
+from ..met import Met, pairs_of
+from .table import TABLE, padded, reads
 
 
 @TABLE.writes(pooling.MaxPool, pooling.AveragePool)
@@ -25,7 +22,7 @@ def _pool(layer: pooling.Pool, site: Site) -> Code:
     sizes = {"stride": short(windows.stride) if windows.stride != windows.kernel else None}
     within_half = all(2 * before <= size for (before, _), size in zip(windows.padding, windows.kernel, strict=True))
     if windows.is_even and within_half:
-        own = {"padding": before(windows.padding), "ceil_mode": unless(False, windows.rounds_up)}
+        own = {"padding": even_padding(windows.padding), "ceil_mode": unless(False, windows.rounds_up)}
         if isinstance(layer, pooling.AveragePool) and own["padding"]:
             own["count_include_pad"] = layer.count_padding
         return Code(called(name, short(windows.kernel), **sizes, **own))

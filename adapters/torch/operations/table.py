@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from dropbench.network import Operation, Shape
+from dropbench.network import Operation
 from dropbench.network.operations.windows import Pairs
 
-from ...code import Table, short, unless
+from ...code import Table
 from .. import layers
 
 Reader = Callable[..., Operation | list[Operation]]
@@ -44,7 +44,3 @@ def padded(text: str, pairs: Pairs, value: str = "") -> str:
         return text
     amounts = tuple(amount for pair in reversed(pairs) for amount in pair)
     return f"F.pad({text}, {amounts}, value={value})" if value else f"F.pad({text}, {amounts})"
-
-
-def before(pairs: Pairs) -> int | Shape | None:
-    return unless(0, short(tuple(before for before, _ in pairs)))

@@ -146,6 +146,11 @@ def check_size(weights: int = 0, layers: int = 0, values: int = 0, inputs: int =
             )
 
 
+def last_uses(model: Model) -> dict[int, int]:
+    """For each place that is used, the last layer that reads it. The outputs are read after the last layer."""
+    return {source: index for index, sources in enumerate([*model.sources, model.heads]) for source in sources}
+
+
 def setting(number: float | str) -> float:
     """A layer's setting without the noise of having been stored in float32."""
     return float(f"{float(number):.7g}")
