@@ -1,42 +1,29 @@
 """Name the causes of a difference: replay it under each known mistake and each wrong setting, and see which fit."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from dropbench.errors import UsageError
-from dropbench.judge.conventions import IN_LOSS, IN_UPDATE, Convention, applicable, in_layers
-from dropbench.judge.findings import NOT_FINITE, UNKNOWN, Cause, Comparison
+from dropbench.judge.findings import UNKNOWN, Cause, Comparison
 from dropbench.judge.masks import MaskAudit
 from dropbench.judge.shadow import Step, Unjudged, compare_layer
-from dropbench.network import Model, is_trained
+from dropbench.judge.suspects import Setting, Suspect, named_mistakes, settings_behind
+from dropbench.network import Model
 from dropbench.network.reference import Reference
 from dropbench.network.rounding import TINY
 
-BELOW_ONE = ("rate", "momentum", "beta1", "beta2", "rho", "label_smoothing")
 MOST_FAULTS = 6  # that are looked for in one check
 PAIRS_BUDGET, LAYER_COST = 2_000_000, 15_000  # in values that one replay computes
 OUTPUT_CHECKS = ("layer_outputs", "same_outputs")
-# What sentences call these, where the spec's own word will not do.
-OWNERS = {"sgd": "SGD", "adam": "Adam", "rmsprop": "RMSprop", "loss": "the loss", "affine": "an affine layer"}
-OWNERS |= {"leaky_relu": "leaky ReLU", "elu": "ELU"}
-SETTINGS = {"l2": "an L2 penalty", "epsilon": "an epsilon", "alpha": "an alpha", "times": "a factor"}
-SETTINGS |= {"plus": "an offset", "label_smoothing": "label smoothing"}
 
 
 class Failure(NamedTuple):
     step: Step
     found: Comparison
-
-
-class Suspect(NamedTuple):
-    id: str
-    mistake: Convention
 
 
 Explanation = tuple[Suspect, ...]  # mistakes that are made together
@@ -64,21 +51,6 @@ class Diagnosis(NamedTuple):
         if self.unexplained:
             text, ids = f"{text}; a further difference has no known cause", [*ids, UNKNOWN.id]
         return Cause(text, "; and ".join(fixes), " ".join(dict.fromkeys(ids)))
-
-
-class Setting(NamedTuple):
-    owner: str
-    name: str
-    value: float | None
-    change: Callable[..., Model]  # takes a model, and the new value under `name`
-
-    def mistaken_for(self, value: float) -> Suspect:
-        right = "none" if self.value is None else f"{self.value:g}"
-        owner = OWNERS.get(self.owner, self.owner.replace("_", " "))
-        setting = SETTINGS.get(self.name, f"a {self.name.replace('_', ' ')}")
-        does = f"gives {owner} {setting} of {value:g} where the spec has {right}"
-        fix = "leave it out" if self.value is None else f"set it to {right}"
-        return Suspect(f"wrong_{self.name}", Convention(does, fix, edit=partial(self.change, **{self.name: value})))
 
 
 @dataclass(frozen=True)
@@ -136,18 +108,17 @@ def diagnose(case: Case, reference: Reference) -> Diagnosis:
     faults: list[list[Explanation]] = []
     failures, given_up = case.failures(reference), set()
     for _ in range(MOST_FAULTS):
-        kinds = {
-            key: _kind(reference.model, failure.found) for key, failure in failures.items() if key[0] == case.check
-        }
+        kinds = {key: _kind(reference.model, each.found) for key, each in failures.items() if key[0] == case.check}
         if (key := next((key for key, kind in kinds.items() if kind not in given_up), None)) is None:
             break
         if fitting := _explanations(case, reference, failures, failures[key]):
             fewest = min(len(left) for _, left in fitting)
-            best = {
-                _words(explanation): (explanation, left) for explanation, left in fitting[::-1] if len(left) == fewest
-            }
-            faults.append([explanation for explanation, _ in best.values()][::-1])
-            explanation, failures = best[_words(faults[-1][0])]
+            best: dict[frozenset[str], tuple[Explanation, Failures]] = {}  # the first for each wording
+            for explanation, left in fitting:
+                if len(left) == fewest:
+                    best.setdefault(_words(explanation), (explanation, left))
+            faults.append([explanation for explanation, _ in best.values()])
+            explanation, failures = next(iter(best.values()))
             reference = _under(reference, explanation) or reference
         else:
             given_up.add(kinds[key])
@@ -203,11 +174,11 @@ def _explanations(
 
     def attempt_each_after(first: Explanation, base: Reference, again: Failure) -> None:
         taken = {suspect.id for suspect in first}
-        for suspect in _named(base.model, again.found):
+        for suspect in named_mistakes(base.model, again.found):
             if suspect.id not in taken:
                 attempt((*first, suspect), again)
         if not any(len(left) == 0 for _, left in fitting):
-            for setting in _settings(base.model, again.found):
+            for setting in settings_behind(base.model, again.found):
                 if f"wrong_{setting.name}" not in taken:
                     any(attempt((*first, suspect), again) for suspect in _fitted(case, base, setting, again))
 
@@ -216,11 +187,9 @@ def _explanations(
         base = _under(reference, first)
         if base and not fitting and (again := case.failures(base).get(failure.found.key)):
             attempt_each_after(first, base, again)
-    untouched = case.residuals(None, failure)
-    bases = ((suspect, _under(reference, (suspect,))) for suspect in _named(reference.model, failure.found))
-    telling = (
-        (each, base) for each, base in bases if base and np.abs(case.residuals(base, failure) - untouched).max() > 1
-    )
+    before = case.residuals(None, failure)
+    bases = ((suspect, _under(reference, (suspect,))) for suspect in named_mistakes(reference.model, failure.found))
+    telling = ((each, base) for each, base in bases if base and abs(case.residuals(base, failure) - before).max() > 1)
     for suspect, base in islice(telling, 0 if fitting else _pairs_affordable(reference.model, failure)):
         if not fitting:
             attempt_each_after((suspect,), base, failure)
@@ -233,53 +202,6 @@ def _pairs_affordable(model: Model, failure: Failure) -> int:
     return PAIRS_BUDGET // values
 
 
-def _scopes(model: Model, index: int) -> list[list[int]]:
-    """A mistake may be in all layers of this kind, or in this one alone."""
-    alike = [other for other, layer in enumerate(model.layers) if layer.kind == model.layers[index].kind]
-    return [alike] if alike == [index] else [alike, [index]]
-
-
-def _named(model: Model, found: Comparison) -> Iterator[Suspect]:
-    scopes: list[list[int]] = []
-    if found.check == "gradients":  # any later layer's backward pass can be at fault
-        consumers = ([index] for index, sources in enumerate(model.sources) if found.layer in sources)
-        scopes = [list(range(len(model.layers))), *consumers]
-    elif found.check != "updates" and found.layer is not None:
-        scopes = _scopes(model, found.layer)
-    for scope in scopes:
-        yield from (Suspect(*pair) for pair in in_layers(model, scope).items())
-    if found.check in ("loss", "gradients", "updates"):
-        conventions = IN_UPDATE if found.check == "updates" else IN_LOSS
-        yield from (Suspect(*pair) for pair in applicable(conventions, model).items())
-
-
-def _settings(model: Model, found: Comparison) -> Iterator[Setting]:
-    """The numbers of the spec that bear on the failure."""
-    if found.check == "updates":
-        optimizer = model.optimizer
-        for name in (
-            "learning_rate",
-            *optimizer.own_settings,
-            "l2",
-            "weight_decay",
-            "max_norm",
-            "clip_value",
-            "clip_norm",
-        ):
-            value = getattr(optimizer, name)
-            if isinstance(value, float) or (value is None and name.startswith("clip")):
-                yield Setting(optimizer.kind, name, value, Model.with_optimizer)
-    elif found.check == "loss":
-        name = "delta" if model.task == "regression" else "label_smoothing"
-        yield Setting("loss", name, getattr(model.loss, name), Model.with_loss)
-    elif found.check != "gradients" and found.layer is not None:
-        layer = model.layers[found.layer]
-        for name, value in layer.numbers().items():
-            for scope in _scopes(model, found.layer):
-                same = [index for index in scope if model.layers[index].numbers().get(name) == value]
-                yield Setting(layer.kind, name, value, partial(Model.with_layers, indexes=same))
-
-
 def _fitted(case: Case, reference: Reference, setting: Setting, failure: Failure) -> Iterator[Suspect]:
     """The number that fits best, to more and more digits."""
     from scipy.optimize import least_squares
@@ -288,70 +210,10 @@ def _fitted(case: Case, reference: Reference, setting: Setting, failure: Failure
         changed = _under(reference, (setting.mistaken_for(float(np.exp(logarithm[0]))),))
         return case.residuals(changed, failure) / failure.found.ratio
 
-    upper = 0.99999 if setting.name in BELOW_ONE else 1e6
+    upper = setting.largest
     first = np.log(min(setting.value or 0.01, upper * 0.9999))
     fit = least_squares(residuals, [first], bounds=(-40, np.log(upper)), max_nfev=25, gtol=1e-15)
     numbers = [0.0]
     if np.abs(fit.fun).max() < 0.5:
         numbers += [float(f"{np.exp(fit.x[0]):.{digits}g}") for digits in range(1, 7)]
     return (setting.mistaken_for(number) for number in dict.fromkeys(numbers) if number != setting.value)
-
-
-def plain_cause(model: Model, failure: Failure, subject: str) -> Cause | None:
-    """What needs no replay."""
-    step, found = failure
-    got, expected, index = found.got, found.expected.value, found.layer
-    if got.shape != expected.shape:
-        return _of_shape(model, found, subject)
-    if not (np.abs(expected) < np.finfo(np.float32).max).all():
-        return NOT_FINITE
-    if not np.isfinite(got).all():
-        if index in model.noise and getattr(model.layers[index], "rate", 0) == 1:
-            return Cause(
-                f"{subject}'s dropout gives NaN at rate 1, as MXNet's does",
-                "multiply by zero at rate 1",
-                "nan_at_rate_one",
-            )
-        return Cause(f"{subject} gives NaN or infinity where the reference is finite", "", "gives_nan")
-    if found.check == "inference_dropout" and index is not None:
-        dropped_some = ((got == 0) & (expected != 0)).any()
-        if dropped_some or model.layers[index].kind != "dropout":
-            return stays_on(subject)
-        return Cause(
-            f"{subject}'s dropout changes its input at inference",
-            "return the input as it is",
-            "dropout_scales_at_inference",
-        )
-    if found.check != "updates":
-        return None
-    if is_trained(found.name) and found.name not in model.trained:
-        return Cause(
-            f"{subject} trains a weight that is frozen", "leave it out of the optimizer", "frozen_weight_trained"
-        )
-    if all(np.array_equal(step.after[name], step.before[name]) for name in model.trained):
-        if step.batch.x.shape[-2] < model.batch_size:
-            return Cause(f"{subject} drops a short last batch", "update at every step", "short_batch_dropped")
-        return Cause(f"{subject} skips the update", "update at every step", "update_skipped")
-    return None
-
-
-def stays_on(subject: str) -> Cause:
-    return Cause(
-        f"{subject} leaves dropout on at inference",
-        "switch to inference mode before predicting",
-        "dropout_on_at_inference",
-    )
-
-
-def _of_shape(model: Model, found: Comparison, subject: str) -> Cause:
-    got, due, index = found.got.shape, found.expected.shape, found.layer
-    if found.check in OUTPUT_CHECKS and index is not None:
-        row, sources = model.row_shapes[index], [model.row_shapes[source] for source in model.sources[index]]
-        if got[-len(row) - 1 :] == (model.batch_size, *row):
-            return Cause(f"{subject} pads a short last batch", "train on the rows given", "short_batch_padded")
-        for mistake in model.layers[index].mistakes(sources[0]):
-            with suppress(ValueError):
-                if row != mistake.instead.output_shape(*sources) == got[1:]:
-                    return Cause(f"{subject} {mistake.does}", mistake.fix, mistake.id)
-    gave = "nothing" if not got and np.isnan(found.got) else f"shape {got}"
-    return Cause(f"{subject} gives {gave} where shape {due} is due", "follow the shapes in model.shapes", "wrong_shape")

@@ -6,9 +6,10 @@ from itertools import chain
 import numpy as np
 
 from dropbench.judge.conventions import DECLARABLE, declared
-from dropbench.judge.diagnosis import Case, Diagnosis, Failure, diagnose, plain_cause
+from dropbench.judge.diagnosis import Case, Diagnosis, Failure, diagnose
 from dropbench.judge.findings import NOT_FINITE, UNKNOWN, Cause, Check, Comparison, judged, skipped, where
 from dropbench.judge.masks import MaskAudit
+from dropbench.judge.plain_causes import plain_cause
 from dropbench.judge.shadow import Step, Unjudged, compare_passes, compare_update
 from dropbench.judge.strength import is_strong
 from dropbench.network import Model

@@ -5,8 +5,8 @@ import numpy as np
 from dropbench.adapter import Adapter
 from dropbench.execution.job import Host
 from dropbench.jobs.verification.steps import judge_for, layer_outputs
-from dropbench.judge.diagnosis import stays_on
 from dropbench.judge.findings import NOT_FINITE, UNKNOWN, Cause, Check, Comparison, count_different, judged, skipped
+from dropbench.judge.plain_causes import stays_on
 from dropbench.judge.shadow import Step, exact
 from dropbench.network import Array, Model, Weights, copied
 from dropbench.network.reference import Reference
