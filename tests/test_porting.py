@@ -124,6 +124,11 @@ def test_a_sweeps_kept_model_ports(inside, tmp_path):
     assert "model.transform(rows)" in Path("out/model.py").read_text()
     logits = inside("torch", called, str(tmp_path / "out/model.py"), kept.transform(table).astype("f"))
     assert np.allclose(logits, kept.fitted.scores(kept._features(table)[0]), atol=1e-5)
+    other = f"from torch import nn\nnet = nn.Sequential(nn.Linear({kept.transform(table).shape[1]}, 1))"
+    Path("other.py").write_text(other)
+    with warm(inside):
+        drawn = dropbench.compare("swept", "other.py:net", "compared").stored.checked_networks()
+    assert len(drawn["other.py:net"].layers) == 1
 
 
 def test_two_models_do_not_share_the_modules_beside_them():
@@ -134,6 +139,14 @@ def test_two_models_do_not_share_the_modules_beside_them():
     results = dropbench.compare("old/net.py:Net", "new/net.py:Net")
     assert not results
     assert "the slope is 0.01" in str(results)
+
+
+def test_layers_that_could_not_be_compared_are_not_called_the_same(inside):
+    text = SMALL.replace("import settings", "").replace("nn.LeakyReLU(settings.SLOPE)", "nn.Mish(), nn.Dropout(rate)")
+    Path("net.py").write_text(text.replace("Net()", "Net(rate)"))
+    with warm(inside):
+        results = dropbench.compare("net.py:Net(0.2)", "net.py:Net(0.5)", "out")
+    assert "A part could not be checked, and the models do not act alike." in str(results)
 
 
 def compare_live_models():

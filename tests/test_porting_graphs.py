@@ -13,12 +13,13 @@ from dropbench.network.operations.base import operation
 from dropbench.porting.advice import advice
 from dropbench.porting.agreement import agreement, reference_scores
 from dropbench.porting.differences import paired
+from dropbench.porting.generating import generated
 from dropbench.porting.graph import Graph
 from dropbench.porting.in_training import training_differences
 from dropbench.porting.layout import in_layout
 from dropbench.porting.pairing import Side
 from dropbench.porting.portable import MOST_LAYERS, check_size
-from dropbench.porting.rows import generated, parse_shapes
+from dropbench.porting.rows import parse_shapes
 from dropbench.porting.sources import literal_arguments
 
 seeds = st.integers(0, 10_000)

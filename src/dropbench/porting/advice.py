@@ -58,9 +58,8 @@ DEFAULTS = (
 
 def advice(model: Model, source: str, target: str, old: dict[str, str], new: dict[str, str]) -> list[str]:
     lines = [*_for_the_model(model, target), *_for_the_move(model, source, target, old, new)] if model.trained else []
-    return (
-        ["If you go on training, mind these, the weightiest first:", *(f"- {line}" for line in lines)] if lines else []
-    )
+    heading = "If you go on training, mind these, the weightiest first:"
+    return [heading, *(f"- {line}" for line in lines)] if lines else []
 
 
 def _for_the_model(model: Model, target: str) -> Iterator[str]:

@@ -11,8 +11,8 @@ from dropbench.network import Activation, Array, Noise
 from dropbench.network.operations.arrangement import Arrangement
 from dropbench.network.reference import Reference
 from dropbench.network.rounding import EPSILON, TINY
-from dropbench.porting.portable import Portable
-from dropbench.porting.rows import rows_within
+from dropbench.porting.generating import rows_within
+from dropbench.porting.portable import Portable, last_uses
 
 USUAL = 2e-5  # of a row's largest output
 WIDEST = 1e-2  # a row with a wider limit proves nothing
@@ -27,7 +27,7 @@ def reference_scores(network: Portable, x: Array, random: np.random.Generator | 
     """The graph's outputs in float64. With `random`, each layer's output is jittered as rounding would do."""
     model, reference = network.model, Reference(network.model)
     values = model.split(x.astype(float))
-    last_use = {source: index for index, sources in enumerate([*model.sources, model.heads]) for source in sources}
+    last_use = last_uses(model)
     for index, layer in enumerate(model.layers):
         value = np.asarray(reference.layer(index, values, network.weights, training=False)[0], float)
         if random and not isinstance(layer, Arrangement | Noise):
@@ -62,20 +62,14 @@ def agreement(check: str, network: Portable, x: Array, ours: Array, theirs: Arra
     at_once = rows_within(2e7, network, 1, 1024)
     for start in range(0, len(over), at_once):
         rows = over[start : start + at_once]
-        wider = (
-            _magnified(network, x[rows]) if has_formula else WITHOUT_FORMULA * max(sizes[rows].max(), np.median(sizes))
-        )
-        limits[rows] = np.fmax(limits[rows], wider)
+        guessed = WITHOUT_FORMULA * max(sizes[rows].max(), np.median(sizes))
+        limits[rows] = np.fmax(limits[rows], _magnified(network, x[rows]) if has_formula else guessed)
         if (errors[rows] > limits[rows]).any():
             limits[over[start + at_once :]] = np.inf  # they need not be measured
             break
-    worst, relative = (
-        np.argmax(np.nan_to_num(errors / limits, nan=0)),
-        np.linalg.norm(ours - theirs) / (np.linalg.norm(ours) or 1),
-    )
-    found = judged(
-        check, errors[worst], limits[worst], *cause, relative=float(relative) if np.isfinite(relative) else None
-    )
+    worst = np.argmax(np.nan_to_num(errors / limits, nan=0))
+    relative = float(np.linalg.norm(ours - theirs) / (np.linalg.norm(ours) or 1))
+    found = judged(check, errors[worst], limits[worst], *cause, relative=relative if np.isfinite(relative) else None)
     if found.status == "pass" and not (limits < WIDEST * sizes).any():
         return skipped(check, "the network magnifies rounding so much that a fault could hide in it", "too_weak")
     return found

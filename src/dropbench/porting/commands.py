@@ -1,7 +1,7 @@
 """`port` and `compare`."""
 
 import shlex
-from collections.abc import Iterator
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +12,15 @@ from dropbench.judge.findings import Check
 from dropbench.network import Array, Model, Shape
 from dropbench.porting import reading, rows
 from dropbench.porting.advice import advice
-from dropbench.porting.differences import Pairing, paired
+from dropbench.porting.differences import paired
 from dropbench.porting.jobs import Write
-from dropbench.porting.pairing import Side
-from dropbench.porting.portable import Remark
+from dropbench.porting.notes import by_kind, model_notes
+from dropbench.porting.pairing import Pairing, Side
 from dropbench.porting.proof import Proof, hold, prove
 from dropbench.porting.sources import KEPT, Source, as_typed, assign_weights, parse_source
 from dropbench.porting.workers import Workers
 from dropbench.reporting.page import write_report
 from dropbench.results.tables import Results
-
-MOST_LAYERS_NAMED = 8  # for each kind of obstacle
 
 
 def port(
@@ -41,7 +39,7 @@ def port(
         raise UsageError(f"--to: choose from {', '.join(DEFAULT_FRAMEWORKS)}, not {to!r}")
     source, target = parse_source(model, weights), Source(label=f"the {to} port", framework=to, name="load")
     shapes = rows.parse_shapes(input_shape)
-    command = ["port", as_typed(model), "--to", to, *_flags([weights], data, shapes)]
+    arguments = [as_typed(model), "--to", to, *_flags([weights], data, shapes)]
     given = _encoded(source, data)
     arrays = rows.own_arrays(given)
     with Workers(frameworks) as workers:
@@ -50,19 +48,19 @@ def port(
         original = reading.read_alone(workers, source, shapes, rows.shapes_of(arrays))
         network = original.network
         if network.obstacles:
-            raise UsageError(f"{source.label} cannot be ported:\n" + "\n".join(_by_kind(network.obstacles)))
+            raise UsageError(f"{source.label} cannot be ported:\n" + "\n".join(by_kind(network.obstacles)))
         own_rows = rows.own_rows(given, arrays, network, network)
-        manifest = _manifest("port", command, versions | workers.versions([target]), [source, target])
+        manifest = _manifest("port", arguments, versions | workers.versions([target]), [source, target])
         written = workers.run(target, Write(framework=to, network=network)).files
         names = list(written)
         with store.claimed(out, "port") as folder:
-            store.begin(
-                folder, manifest, overwrite, {n: written.pop(n).tobytes() for n in names}, _inputs([source], data)
-            )
+            files = {name: written.pop(name).tobytes() for name in names}
+            store.begin(folder, manifest, overwrite, files, _inputs([source], data))
+            files.clear()  # the proof needs the memory
             target = target.replace(path=str((folder / "model.py").resolve()))
             proof = _proof_of_port(workers, source, target, original, own_rows)
             notes = [f"Wrote {' and '.join(str(folder / name) for name in names)}.", *filter(None, [network.usage])]
-            notes += [*proof.notes, *_remarks(original, is_port=True)]
+            notes += [*proof.notes, *model_notes(original, is_port=True)]
             old, new = workers.both(target, lambda: workers.defaults(source), lambda: workers.defaults(target))
             notes += advice(network.as_it_trains, source.framework, to, old, new)
             return _finish(folder, manifest, proof.checks, notes, [network.model])
@@ -93,10 +91,8 @@ def compare(
         pairing = reading.read_pair(workers, sources, shapes, rows.shapes_of(arrays))
         own_rows = rows.own_rows(given, arrays, pairing.a.network, pairing.b.network)
         proof = _proof_of_pair(workers, sources, pairing, own_rows)
-    notes = [*proof.notes, *_remarks(pairing.a, is_port=False), *_remarks(pairing.b, is_port=False)]
-    manifest = _manifest(
-        "compare", ["compare", as_typed(a), as_typed(b), *_flags(files, data, shapes)], versions, sources
-    )
+    notes = [*proof.notes, *model_notes(pairing.a, is_port=False), *model_notes(pairing.b, is_port=False)]
+    manifest = _manifest("compare", [as_typed(a), as_typed(b), *_flags(files, data, shapes)], versions, sources)
     with store.claimed(out, "compare") as folder:
         store.begin(folder, manifest, overwrite, {}, _inputs(sources, data))
         return _finish(folder, manifest, proof.checks, notes, [pairing.a.network.model, pairing.b.network.model])
@@ -132,48 +128,24 @@ def _proof_of_pair(workers: Workers, sources: list[Source], pairing: Pairing, ow
     return prove(workers, sources, pairing, list(held), own_rows, is_port=False)
 
 
-def _by_kind(remarks: tuple[Remark, ...]) -> Iterator[str]:
-    """A line for each kind of remark, with the layers that it is about."""
-    for what in dict.fromkeys(remark.what for remark in remarks):
-        names = [repr(remark.layer) for remark in remarks if remark.what == what and remark.layer]
-        more = f" and {len(names) - MOST_LAYERS_NAMED} more" if names[MOST_LAYERS_NAMED:] else ""
-        layers = f"layer{'s' if names[1:] else ''} {', '.join(names[:MOST_LAYERS_NAMED])}{more}: " if names else ""
-        yield f"- {layers}{what}"
-
-
-def _remarks(side: Side, is_port: bool) -> Iterator[str]:
-    network = side.network
-    yield from (f"{side.label}: {note}." for note in network.notes)
-    if not side.trains and side.framework != KEPT:
-        yield f"{side.label} has no training mode, so it was checked at inference alone."
-    if is_port and network.stuck_off:
-        names = ", ".join(map(repr, network.stuck_off))
-        yield f"The dropout at {names} is off in {side.label}'s training too, so the port has it at a rate of 0."
-    if network.extras:
-        fate = (
-            "is not carried over; add it to your training script"
-            if is_port
-            else "is held only against its own framework"
-        )
-        yield f"In {side.label}, what follows acts in training alone, and {fate}:"
-        yield from _by_kind(network.extras)
-
-
 def _manifest(
-    kind: store.Kind, command: list[str], versions: dict[str, dict[str, str]], sources: list[Source]
+    kind: store.Kind, arguments: list[str], versions: dict[str, dict[str, str]], sources: list[Source]
 ) -> store.Manifest:
     entries = [
         store.JobEntry(key=source.key, kind="verify", framework=source.framework, experiment=source.label)
         for source in sources
         if source.framework != KEPT or source is sources[1]  # the reference has no checks of its own
     ]
-    return store.Manifest(kind=kind, command=shlex.join(["dropbench", *command]), frameworks=versions, jobs=entries)
+    command = shlex.join(["dropbench", kind, *arguments])
+    return store.Manifest(kind=kind, command=command, frameworks=versions, jobs=entries)
 
 
 def _finish(
     folder: Path, manifest: store.Manifest, checks: list[list[Check]], notes: list[str], drawn: list[Model]
 ) -> Results:
-    for job, found in zip(manifest.jobs, checks[-len(manifest.jobs) :], strict=True):
-        store.write_job(folder, job.key, {"checks": found} | ({"model": drawn.pop(0)} if drawn else {}))
+    """`checks` has an entry for each model, and `drawn` for each that is drawn. Only the first may lack a job."""
+    drawn = drawn[-len(manifest.jobs) :]
+    for job, found, model in zip_longest(manifest.jobs, checks[-len(manifest.jobs) :], drawn):
+        store.write_job(folder, job.key, {"checks": found} | ({"model": model} if model else {}))
     store.write_manifest(folder, manifest.replace(notes=notes))
     return write_report(folder)

@@ -11,16 +11,16 @@ from dropbench.judge.masks import FEWEST, MaskAudit
 from dropbench.judge.shadow import Step
 from dropbench.network import Array, Batch, BatchNorm, Model, Trace, output_of
 from dropbench.porting.agreement import agreement, reference_scores
+from dropbench.porting.generating import generated, rows_within
 from dropbench.porting.memory import release_after
 from dropbench.porting.portable import Original, Portable, Traced
-from dropbench.porting.rows import generated, rows_within
 from dropbench.porting.segments import Segment, segments
 
 VALUES_IN_A_STEP = 1_000_000
 FURTHER_VALUES, FURTHER_STEPS = 200_000_000, 12  # for more evidence, when a comparison was too weak to fail
 MASK_VALUES, MASK_STEPS = 20_000_000, 600
 SWITCHED_OFF = "dropout_switched_off"
-SEVERITY = ("fail", "skipped", "convention", "pass")
+WORST_FIRST = ("fail", "skipped", "convention", "pass")
 
 
 def flat(results: list[Array], rows: int) -> Array:
@@ -184,10 +184,8 @@ class Holding:
     def _verdicts(self) -> Iterator[Check]:
         """One for each check."""
         network, found = self.network, list(self.found)
-        if network.stuck_on:
-            found.append(
-                judged("inference_dropout", len(network.stuck_on), 0, *self._stays_on, where=network.stuck_on[0])
-            )
+        if stuck := network.stuck_on:
+            found.append(judged("inference_dropout", len(stuck), 0, *self._stays_on, where=stuck[0]))
         if self.trains and (network.stuck_off or any(each.is_random for each in self.model.noise.values())):
             found.append(self._comes_on())
         found += [each.replace(check="same_gradients") if each.check == "gradients" else each for each in self._judged]
@@ -204,19 +202,17 @@ class Holding:
         idle = [self.model.layers[index].name for index, acted in self.acted.items() if not acted]
         off = [*self.network.stuck_off, *idle]
         if not off and len(self.acted) < sum(layer.is_random for layer in self.model.noise.values()):
-            return skipped(
-                "training_dropout", "a dropout layer had only zeros as input, or could not be seen", "too_weak"
-            )
+            why = "a dropout layer had only zeros as input, or could not be seen"
+            return skipped("training_dropout", why, "too_weak")
         cause = f"{self.label}'s dropout never comes on in training", "pass the training mode on to it"
-        return judged(
-            "training_dropout", len(off), 0, *cause, "dropout_off" if idle else SWITCHED_OFF, where=", ".join(off)
-        )
+        cause_id = "dropout_off" if idle else SWITCHED_OFF
+        return judged("training_dropout", len(off), 0, *cause, cause_id, where=", ".join(off))
 
 
 def _gravity(check: Check) -> tuple[int, float]:
     """The worst status comes first; and of passes, the one that is nearest to its limit."""
-    is_measured = check.status != "fail" and check.measured and check.limit
-    return SEVERITY.index(check.status), -(check.measured or 0) / (check.limit or 1) if is_measured else 0
+    nearness = check.measured / check.limit if check.status != "fail" and check.measured and check.limit else 0
+    return WORST_FIRST.index(check.status), -nearness
 
 
 def _is_finite(traced: Traced) -> bool:

@@ -10,12 +10,12 @@ from dropbench.execution.job import Host, Job, run_file
 from dropbench.frozen import Frozen
 from dropbench.judge.findings import Check
 from dropbench.network import Array, Shape
+from dropbench.porting.generating import rows_within
 from dropbench.porting.holding import Holding, flat
 from dropbench.porting.layout import in_layout
 from dropbench.porting.memory import release_after
 from dropbench.porting.opening import opened, package_of
 from dropbench.porting.portable import Original, Portable, ShapeNeeded
-from dropbench.porting.rows import rows_within
 from dropbench.porting.sources import Source
 
 QUANTILES = np.linspace(0, 1, 65)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 from itertools import takewhile
 from operator import eq
@@ -27,6 +28,30 @@ class Stretch(NamedTuple):
     ours: list[Node]
     theirs: list[Node]
     paired: bool
+
+
+class Difference(NamedTuple):
+    id: str
+    where: str
+    cause: str
+    fix: str = ""
+
+
+@dataclass
+class Pairing:
+    a: Side
+    b: Side
+    columns: Array | None = None  # for each column of b's inputs, that of a's; None if they take other inputs
+    scores: Array | None = None  # the same for their outputs
+    inputs_moved: str = ""  # "first" or "last", if b has the channels there and a at the other end
+    outputs_moved: str = ""
+    folded: tuple[list[str], list[str]] = ([], [])
+    stretches: list[Stretch] = field(default_factory=list)
+    differences: list[Difference] = field(default_factory=list)
+
+    @property
+    def pairs(self) -> list[tuple[Node, Node]]:
+        return [(each.ours[0], each.theirs[0]) for each in self.stretches if each.paired]
 
 
 def other_layouts(shape: Shape) -> list[Shape]:

@@ -52,9 +52,8 @@ def simplified(network: Portable, fold: bool = False) -> Linked:
     """With `fold`, the network as it acts at inference, with every batch norm that allows it in its neighbour."""
     linked = _linked(network)
     for link in list(linked.links):
-        if (isinstance(link.layer, Noise) and (fold or _does_nothing(link.layer))) or (
-            isinstance(link.layer, Flatten | Reshape) and link.shape == link.sources[0].shape
-        ):
+        is_idle_noise = isinstance(link.layer, Noise) and (fold or _does_nothing(link.layer))
+        if is_idle_noise or (isinstance(link.layer, Flatten | Reshape) and link.shape == link.sources[0].shape):
             linked.bypass(link, link.sources[0])
         elif isinstance(link.layer, SeparableConvolution):
             _separate(linked, link, link.layer)
@@ -156,10 +155,8 @@ def _fold(linked: Linked, link: Link, layer: BatchNorm) -> None:
         before.place = link.place
     elif users[link] == 1 and after and isinstance(after[0].layer, Dense) and along_last:
         old = after[0].weights
-        after[0].weights = {
-            "weight": times[:, None] * old["weight"],
-            "bias": old.get("bias", 0.0) + plus @ old["weight"],
-        }
+        bias = old.get("bias", 0.0) + plus @ old["weight"]
+        after[0].weights = {"weight": times[:, None] * old["weight"], "bias": bias}
     else:
         return
     linked.bypass(link, before)

@@ -1,6 +1,5 @@
 """The checks of a pair: that both graphs are the same, and that both real models give the same outputs."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -8,15 +7,16 @@ import numpy as np
 from dropbench.judge.findings import Cause, Check, judged, skipped
 from dropbench.network import Array
 from dropbench.porting.agreement import WITHOUT_FORMULA, agreement
-from dropbench.porting.differences import Difference, Pairing
+from dropbench.porting.generating import fitted_to, generated, rows_within
 from dropbench.porting.holding import SWITCHED_OFF
 from dropbench.porting.in_training import folding, training_differences
 from dropbench.porting.jobs import Hold, Profile, RunModel
-from dropbench.porting.pairing import Side
+from dropbench.porting.notes import layout_notes, row_notes
+from dropbench.porting.pairing import Difference, Pairing, Side
 from dropbench.porting.portable import Remark
-from dropbench.porting.rows import fitted_to, generated, rows_within
 from dropbench.porting.sources import KEPT, Source
 from dropbench.porting.workers import Workers
+from dropbench.reporting.phrases import first_few
 
 MOST_NAMED = 6
 UNEXPLAINED = Cause("the layers look alike, and yet the results differ", "", "unknown")
@@ -28,9 +28,9 @@ class Proof(NamedTuple):
 
 
 def hold(workers: Workers, source: Source, own_rows: Array) -> list[Check]:
-    return (
-        [] if source.framework == KEPT else workers.run(source, Hold(label=source.label, own_rows=own_rows[:32])).checks
-    )
+    if source.framework == KEPT:
+        return []
+    return workers.run(source, Hold(label=source.label, own_rows=own_rows[:32])).checks
 
 
 def prove(
@@ -39,7 +39,7 @@ def prove(
     if is_port and not _takes_and_gives_alike(pairing):
         unlike = f"{pairing.b.label} does not take and give what {pairing.a.label} does"
         pairing.differences.append(Difference("other_signature", "", unlike))
-    layers, layouts = _same_layers(pairing), [] if is_port else list(_layouts(pairing))
+    layers, layouts = _same_layers(pairing), [] if is_port else list(layout_notes(pairing))
     notes = [f"{each}." for each in layouts if layers.status != "pass"]
     if layouts and layers.status == "pass":
         layers = layers.because(Cause("; ".join(layouts), "", "layout"))
@@ -47,10 +47,8 @@ def prove(
     if pairing.a.trains and pairing.b.trains:
         checks.append(_same_training(pairing, is_port))
         if checks[-1].status == "pass":
-            held = [
-                [_as_meant(check, side) for check in own]
-                for own, side in zip(held, (pairing.a, pairing.b), strict=True)
-            ]
+            sides = zip(held, (pairing.a, pairing.b), strict=True)
+            held = [[_as_meant(check, side) for check in own] for own, side in sides]
     elif any(pairing.folded):
         notes.append(f"{folding(pairing)}.")
     if pairing.columns is None or pairing.scores is None:
@@ -70,11 +68,10 @@ def prove(
             predictions = agreement("same_predictions", pairing.a.network, x, ours, theirs, cause)
         if predictions.status == "fail" and cause is UNEXPLAINED:
             failures = [each.whole_cause for own in held for each in own if each.status == "fail"]
-            predictions = predictions.because(
-                next(iter(failures), None) or _by_values(workers, sources, pairing, x[:2])
-            )
+            cause = failures[0] if failures else _by_values(workers, sources, pairing, x[:2])
+            predictions = predictions.because(cause)
         checks.append(predictions)
-        notes[:0] = _row_notes(pairing, ours, theirs, len(own_rows))
+        notes[:0] = row_notes(pairing, ours, theirs, len(own_rows))
     return Proof([held[0], checks + held[1]], notes)
 
 
@@ -111,9 +108,8 @@ def _all_named(check: str, differences: list[Difference]) -> Check:
 
 
 def _unproven(check: str, obstacles: list[tuple[str, Remark]]) -> Check:
-    named = "; ".join(f"in {label}, {remark}" for label, remark in obstacles[:MOST_NAMED])
-    more = f"; and {len(obstacles) - MOST_NAMED} more" if obstacles[MOST_NAMED:] else ""
-    cause = f"all else is the same, but this cannot be compared: {named}{more}"
+    named = first_few([f"in {label}, {remark}" for label, remark in obstacles], MOST_NAMED, "; ")
+    cause = f"all else is the same, but this cannot be compared: {named}"
     return skipped(check, cause, "unknown_layer", where=obstacles[0][1].layer)
 
 
@@ -162,37 +158,7 @@ def _by_values(workers: Workers, sources: list[Source], pairing: Pairing, x: Arr
                 continue
             if np.abs(one - other).max() > WITHOUT_FORMULA * np.abs(one).max() / 10:
                 name = since or stretch.theirs[0].name
-                return Cause(
-                    f"the values first differ at layer {name!r}", "compare its settings and weights", "by_values"
-                )
+                fix = "compare its settings and weights"
+                return Cause(f"the values first differ at layer {name!r}", fix, "by_values")
             since = since if unknown else ""
     return UNEXPLAINED
-
-
-def _layouts(pairing: Pairing) -> Iterator[str]:
-    a, b = pairing.a, pairing.b
-    if pairing.columns is not None:
-        ours, theirs = (" and ".join(str(slot.shape) for slot in side.network.inputs) for side in (a, b))
-        given = f"{a.label} was given rows of shape {ours}, and {b.label} the same rows"
-        if pairing.inputs_moved:
-            order = f"channels {pairing.inputs_moved}"
-            yield f"{given} with their {order}, of shape {theirs}, and the verdict holds for that layout alone"
-        elif ours != theirs:
-            yield f"{given} reshaped to {theirs}, with no axes moved"
-        elif any(
-            len(slot.shape) > 1 for side in (a, b) for slot in side.network.inputs if not side.network.states_shapes
-        ):
-            yield f"Both were given rows of shape {ours}, and the verdict holds for that layout alone"
-    if pairing.outputs_moved:
-        yield f"{b.label} gives its outputs with their channels {pairing.outputs_moved}"
-
-
-def _row_notes(pairing: Pairing, ours: Array, theirs: Array, own: int) -> list[str]:
-    notes = [f"Outputs were compared on {len(ours) - own} generated rows."]
-    if own:
-        notes.append(f"Outputs were also compared on your {own:,} rows.")
-        outputs = pairing.a.network.outputs
-        if len(outputs) == 1 and len(outputs[0].shape) == 1 and ours.shape[1] > 1:
-            same = np.count_nonzero(ours[-own:].argmax(1) == theirs[-own:].argmax(1))
-            notes[-1] += f" The predicted class is the same on {same:,}."
-    return notes

@@ -2,10 +2,10 @@
 
 from dropbench.errors import UsageError
 from dropbench.network import Shape
-from dropbench.porting.differences import Pairing, paired
+from dropbench.porting.differences import paired
 from dropbench.porting.jobs import Read
 from dropbench.porting.memory import release_after
-from dropbench.porting.pairing import Side, other_layouts
+from dropbench.porting.pairing import Pairing, Side, other_layouts
 from dropbench.porting.sources import Source
 from dropbench.porting.workers import Workers
 
@@ -91,17 +91,17 @@ def read_pair(workers: Workers, sources: list[Source], given: Shapes | None, of_
     if isinstance(follower, Side) and follower.network.states_shapes:
         return with_leader(follower)
     found: list[tuple[Pairing, Shapes]] = []
-    latest = shapes_of(follower) if isinstance(follower, Side) else None
-    for shapes in in_either_layout(shapes_of(leader)):
+    for number, shapes in enumerate(in_either_layout(shapes_of(leader))):
         try:
-            side = follower if isinstance(follower, Side) and shapes == latest else read(workers, source, shapes)
+            if number == 0 and isinstance(follower, Side) and shapes == shapes_of(follower):
+                side = follower  # which is still the latest reading
+            else:
+                side = read(workers, source, shapes)
         except UsageError:
-            latest = None
             continue
         found.append((with_leader(side), shapes))
         if not found[-1][0].differences:
             return found[-1][0]
-        latest = None
     if not found:
         if isinstance(follower, NoShape):
             raise follower

@@ -11,26 +11,24 @@ from dropbench.judge.findings import Check
 from dropbench.judge.judge import Judge
 from dropbench.judge.shadow import Step
 from dropbench.network import Input, Model, Trace, index_and_role, output_of
+from dropbench.porting.portable import last_uses
 
 NUMBERS_IN_A_SEGMENT = 2_000_000  # values of a row, and weights
 
 
 def cuts(model: Model, step: Step) -> Iterator[int]:
     """The layers after which a segment ends. Only that layer's output, which the step shows, passes a cut."""
-    last_use = {source: index for index, sources in enumerate([*model.sources, model.heads]) for source in sources}
-    for index in range(len(model.layers)):
-        if (owner := model.owner(index)) != index:
-            last_use[owner] = max(last_use.get(owner, 0), index + 1)
+    last_use = last_uses(model)
+    owners = {index: model.owner(index) for index, layer in enumerate(model.layers) if layer.shares}
+    for index, owner in owners.items():
+        last_use[owner] = max(last_use.get(owner, 0), index + 1)
     reach, numbers = max(last_use.get(place, 0) for place in model.named_inputs), 0
-    after_trained, shared = (
-        set(model.after_trained),
-        {model.owner(i) for i, each in enumerate(model.layers) if each.shares},
-    )
+    after_trained = set(model.after_trained)
     for index in range(len(model.layers) - 1):
         numbers += model.widths[index + 1] + sum(map(math.prod, model.weight_shapes(index).values()))
         has_gradient = not step.training or index not in after_trained or output_of(index) in step.trace.gradients
         is_shown = step.trace.outputs[index] is not None and has_gradient
-        if reach <= index and index not in shared and is_shown and numbers > NUMBERS_IN_A_SEGMENT:
+        if reach <= index and index not in owners.values() and is_shown and numbers > NUMBERS_IN_A_SEGMENT:
             yield index
             numbers = 0
         reach = max(reach, last_use.get(index, 0))
@@ -75,9 +73,8 @@ class Segment:
 
         x = step.trace.outputs[self.start - 1].reshape(len(step.batch.x), -1) if self.start else step.batch.x
         trace = Trace(step.trace.outputs[self.start : self.end], None, own(step.trace.gradients))
-        return step._replace(
-            batch=step.batch._replace(x=x), before=own(step.before), trace=trace, after=own(step.after)
-        )
+        batch = step.batch._replace(x=x)
+        return step._replace(batch=batch, before=own(step.before), trace=trace, after=own(step.after))
 
 
 def segments(model: Model, step: Step) -> list[Segment]:

@@ -4,6 +4,7 @@ import ast
 import re
 import zipfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -80,13 +81,11 @@ def parse_source(model: Any, weights: str | Path | None = None) -> Source:
         path = next(iter(inside), path)
     if not path.is_file():
         raise UsageError(f"there is no model at {model}; {FORMS}")
+    named_file = partial(Source, label=label, path=str(path.resolve()), weights=weights)
     if path.suffix.lower() != ".py":
-        return Source(label=label, framework=_of_file(path), path=str(path.resolve()), weights=weights)
+        return named_file(framework=_of_file(path))
     literal_arguments(arguments or "")
-    framework = _of_code(path, name, weights)
-    return Source(
-        label=label, framework=framework, path=str(path.resolve()), name=name, arguments=arguments, weights=weights
-    )
+    return named_file(framework=_of_code(path, name, weights), name=name, arguments=arguments)
 
 
 def _of_file(path: Path) -> str:

@@ -124,9 +124,8 @@ def _agreement(results: Results) -> Answer:
         return Answer(question, "bad", f"Unknown: jobs of {listed(failed.framework)} did not finish.", details)
     if len(unproven := results.unproven):
         where = listed(filter(None, unproven.framework)) or "this run"
-        return Answer(
-            question, "bad", f"Not proven: {counted(len(unproven), 'check')} of {where} gave no proof.", details
-        )
+        headline = f"Not proven: {counted(len(unproven), 'check')} of {where} gave no proof."
+        return Answer(question, "bad", headline, details)
     held = int(checks.status.isin(["pass", "convention"]).sum())
     details.insert(0, f"{counted(held, 'check')} hold, to float32 rounding.")
     finding = f"{'it matches' if alone else names + ' match'} the reference at every step checked."

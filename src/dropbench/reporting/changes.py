@@ -64,9 +64,7 @@ def _defaults(old: Results, new: Results) -> Rows:
 
 def _checks(old: Results, new: Results) -> Rows:
     keys = ["framework", "experiment", "variant", "check"]
-    before, after = (
-        {key: worst_status(group) for key, group in each.checks.groupby(keys, sort=False).status} for each in (old, new)
-    )
+    before, after = (each.checks.groupby(keys, sort=False).status.agg(worst_status).to_dict() for each in (old, new))
     for key, status in after.items():
         was = before.get(key, "absent")
         rise = SEVERITY.index(status) - SEVERITY.index(before.get(key, "pass"))
@@ -79,13 +77,8 @@ def _checks(old: Results, new: Results) -> Rows:
             mended = key[3] == "job" and was != "pass"  # most jobs have a row only when they went wrong
             yield "check", " ".join(filter(None, key)), was, "absent", "better" if mended else "worse"
     if old.verdict != new.verdict:
-        yield (
-            "verdict",
-            "all checks",
-            old.verdict,
-            new.verdict,
-            "better" if new.ok else "worse" if old.ok else "changed",
-        )
+        verdict = "better" if new.ok else "worse" if old.ok else "changed"
+        yield "verdict", "all checks", old.verdict, new.verdict, verdict
     for framework in set(old.manifest.frameworks) & set(new.manifest.missing):
         yield "check", framework, "ran", f"cannot run: {new.manifest.missing[framework]}", "worse"
 

@@ -28,6 +28,11 @@ def listed(words: Iterable[str]) -> str:
     return f"{', '.join(first)} and {last}" if first else last
 
 
+def first_few(words: list[str], most: int, separator: str = ", ") -> str:
+    more = f"{separator.strip(', ')} and {len(words) - most:,} more" if words[most:] else ""
+    return separator.join(words[:most]) + more
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
@@ -44,6 +49,13 @@ def score(value: float, metric: str, digits: int = 1) -> str:
 
 def points(value: float, metric: str, digits: int = 1) -> str:
     return f"{100 * value:+.{digits}f}" if metric in PERCENTAGES else f"{value:+.3f}"
+
+
+def effect(row: Any, metric: str) -> str:
+    unit = "points" if metric in PERCENTAGES else METRICS[metric]
+    digits = 2 if min(abs(row.low), abs(row.high)) < 0.001 or row.high - row.low < 0.005 else 1
+    effect, low, high = (points(value, metric, digits) for value in (row.effect, row.low, row.high))
+    return f"{effect} {unit} (95% interval {low} to {high})"
 
 
 def seconds(value: float) -> str:

@@ -17,21 +17,20 @@ def same_network_answer(results: Results) -> Answer:
     if len(different):
         first = different.sort_values("check", key=lambda names: names.map(AT_INFERENCE.index)).cause.iloc[0]
         return Answer(question, "bad", "No.", [sentence(first)])
-    if (wanting := checks[at_inference & checks.status.isin(["fail", "skipped"])]).size:
-        causes = wanting.sort_values("status", kind="stable").cause
-        headline = "Not proven: no difference was found, but a part could not be checked."
-        if len(failed):
-            headline = "The layers and weights are, but the models do not act alike."
-        return Answer(
-            question, "bad", headline, [sentence(each) for each in dict.fromkeys([causes.iloc[0], *failed.cause])]
-        )
+    if len(wanting := checks[at_inference & checks.status.isin(["fail", "skipped"])]):
+        causes = [wanting.sort_values("status", kind="stable").cause.iloc[0], *failed.cause]
+        headline = "The layers and weights are, but the models do not act alike."
+        if failed.empty:
+            headline = "Not proven: no difference was found, but a part could not be checked."
+        elif (wanting.check == "same_layers").any():
+            headline = "A part could not be checked, and the models do not act alike."
+        return Answer(question, "bad", headline, list(map(sentence, dict.fromkeys(causes))))
     outputs = next(checks[checks.check == "same_predictions"].itertuples())
     apart = f"differ by {outputs.relative:.1e} of their size" if outputs.relative else "are identical"
     details = [f"Each layer agrees to float32 rounding. The outputs {apart}.", *layouts]
     if len(failed):
-        return Answer(
-            question, "bad", "At inference, yes. In training, no.", [sentence(failed.cause.iloc[0]), *details]
-        )
+        why = sentence(failed.cause.iloc[0])
+        return Answer(question, "bad", "At inference, yes. In training, no.", [why, *details])
     if len(skipped):
         headline = "At inference, yes. In training, that is not proven."
         why = sentence(skipped.cause.iloc[0])

@@ -80,9 +80,8 @@ def speed_table(results: Results) -> list[list[str]]:
     """The terminal's table for `dropbench time`."""
     table = results.timings
     loops = [loop for loop in LOOPS if (table.loop == loop).any()]
-    rows = [
-        ["network", "framework", *(f"{loop} {what}" for what in ("step", "prediction") for loop in loops), "parity"]
-    ]
+    headings = [f"{loop} {what}" for what in ("step", "prediction") for loop in loops]
+    rows = [["network", "framework", *headings, "parity"]]
     for (variant, framework), own in table.groupby(["variant", "framework"], sort=False):
         by_loop = own.set_index("loop").reindex(loops)
         cells = map(seconds, [*by_loop.step_seconds, *by_loop.latency_seconds])

@@ -75,9 +75,8 @@ class History:
         lines = {"color": vega.by_framework(self.colours)}
         if len(settings := set(table.setting)) > 1:
             shared = set.intersection(*map(set, settings))
-            table = table.assign(
-                setting=[", ".join(fact for fact in own if fact not in shared) for own in table.setting]
-            )
+            own_facts = [", ".join(fact for fact in own if fact not in shared) for own in table.setting]
+            table = table.assign(setting=own_facts)
             legend = {"orient": "bottom", "columns": 2, "symbolFillColor": vega.INK}
             lines |= {"strokeDash": vega.label("setting", legend=None), "shape": vega.label("setting", legend=legend)}
         for benchmark, rows in table.groupby("benchmark"):
