@@ -13,12 +13,13 @@ from dropbench.network.operations.base import operation
 from dropbench.porting.advice import advice
 from dropbench.porting.agreement import agreement, reference_scores
 from dropbench.porting.differences import paired
+from dropbench.porting.generating import generated
 from dropbench.porting.graph import Graph
 from dropbench.porting.in_training import training_differences
 from dropbench.porting.layout import in_layout
 from dropbench.porting.pairing import Side
 from dropbench.porting.portable import MOST_LAYERS, check_size
-from dropbench.porting.rows import generated, parse_shapes
+from dropbench.porting.rows import parse_shapes
 from dropbench.porting.sources import literal_arguments
 
 seeds = st.integers(0, 10_000)
@@ -91,7 +92,7 @@ def test_one_changed_weight_is_found_at_its_layer(seed, data):
     other = network.replace(weights=network.weights | {name: changed})
     layer = network.model.layers[int(name.partition(".")[0])]
     assume(not np.array_equal(reference_scores(other, rows_for(network)), reference_scores(network, rows_for(network))))
-    assert f"{layer.name} / {layer.name}" in [each.where for each in pair(network, other).differences]
+    assert layer.name in [each.where for each in pair(network, other).differences]
 
 
 CONVOLUTION = {"kind": "convolution", "filters": 4, "kernel": 3, "name": "conv"}
