@@ -53,6 +53,14 @@ def test_equal_recipes_are_called_equal(a, b, compare):
     assert "The recipes are the same." in str(results)
 
 
+def test_the_two_forms_of_nadam_are_told_apart(compare):
+    a = edited(EQUAL["keras"], "SGD(0.05, 0.9)", "Nadam(0.005)")
+    b = edited(EQUAL["torch"], "SGD(", "NAdam(", "0.05, 0.9)", "0.005, eps=1e-7)")
+    assert compare(("keras", a), ("torch", b)).differences.setting.tolist() == ["Nadam's momentum decay"]
+    results = compare(("keras", a), ("torch", edited(b, "eps=", "momentum_decay=1, eps=")))
+    assert results.ok, str(results)
+
+
 def test_a_gap_that_no_difference_explains_is_told(compare):
     spoiled = edited(TORCH, "model.eval()", "model.eval()\nmodel[0].weight.data[:24] = 0")
     assert "do not add up to the gap" in str(results := compare(("torch", TORCH), ("torch", spoiled)))

@@ -11,9 +11,9 @@ from keras.src.backend.tensorflow.optimizer import TFOptimizer
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 
 from dropbench.execution.patches import Patches
+from dropbench.network.optimizers import Rule
 from dropbench.scripts.epochs import EXACT_RATES
 from dropbench.scripts.events import Change, Clip, Framework, sample
-from dropbench.scripts.rules import Rule
 from dropbench.scripts.watcher import Watcher
 
 from .taps_compiled import CompiledTaps
@@ -44,9 +44,8 @@ def rule_of(optimizer: keras.Optimizer) -> Rule:
     if kind not in STATES or not type(optimizer).__module__.startswith("keras"):
         return Rule(kind=f"the optimizer {kind}")
     settings = {ours: getattr(optimizer, theirs) for theirs, ours in SETTINGS.items() if hasattr(optimizer, theirs)}
-    return Rule(
-        kind="adam" if kind == "AdamW" else kind.lower(), weight_decay=optimizer.weight_decay or 0.0, **settings
-    )
+    settings |= {"weight_decay": optimizer.weight_decay or 0.0, "momentum_decay": 1.0 if kind == "Nadam" else 0.0}
+    return Rule(kind="adam" if kind == "AdamW" else kind.lower(), **settings)
 
 
 class OptimizerTaps:

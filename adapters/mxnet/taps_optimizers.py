@@ -9,8 +9,8 @@ from mxnet import gluon, nd
 
 from dropbench.execution.patches import Patches
 from dropbench.network import Array
+from dropbench.network.optimizers import Rule
 from dropbench.scripts.events import Change, Clip, Framework, sample
-from dropbench.scripts.rules import Rule
 from dropbench.scripts.watcher import Watcher
 
 STATES = {

@@ -10,10 +10,10 @@ from torch.optim import lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from dropbench.execution.patches import Patches
+from dropbench.network.optimizers import Rule
 from dropbench.scripts import places
 from dropbench.scripts.events import Change, Clip, Framework, Known, sample
 from dropbench.scripts.records import Scheduler
-from dropbench.scripts.rules import Rule
 from dropbench.scripts.watcher import Watcher
 
 STATES = {
@@ -24,7 +24,9 @@ STATES = {
     "acc_delta": "moved",
     "mu_product": "product",
 }
-SETTINGS = {name: name for name in ("momentum", "dampening", "nesterov", "amsgrad", "centered", "rho")}
+SETTINGS = {
+    name: name for name in ("momentum", "dampening", "nesterov", "amsgrad", "centered", "rho", "momentum_decay")
+}
 SETTINGS |= {"alpha": "rho", "eps": "epsilon", "initial_accumulator_value": "first_sum"}
 
 
@@ -36,7 +38,8 @@ def rule_of(optimizer: torch.optim.Optimizer, group: dict) -> Rule:
     settings |= dict(zip(("beta1", "beta2"), map(float, group.get("betas", ())), strict=False))
     is_decoupled = kind == "AdamW" or group.get("decoupled_weight_decay")
     settings["weight_decay" if is_decoupled else "l2"] = group.get("weight_decay", 0.0)
-    settings |= {"rate_outside": bool(settings.get("momentum")), "epsilon_outside": kind not in ("SGD", "Adadelta")}
+    settings["rate_outside"] = bool(settings.get("momentum"))
+    settings["epsilon_outside"] = kind not in ("SGD", "Adadelta", "NAdam")
     return Rule(kind="adam" if kind == "AdamW" else kind.lower(), **settings)
 
 

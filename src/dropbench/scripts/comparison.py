@@ -9,12 +9,12 @@ import numpy as np
 
 from dropbench.judge.findings import Check, skipped
 from dropbench.network import Array
+from dropbench.network.optimizers import FORMULAS
 from dropbench.scripts import networks, wording
 from dropbench.scripts.differences import differences, normalized
 from dropbench.scripts.losses import Goal, row_scores
 from dropbench.scripts.recipe import Recipe, Rows, Spread, Watched
 from dropbench.scripts.retraining import Setup, retrained, schedule_of
-from dropbench.scripts.rules import FORMULAS
 from dropbench.scripts.swaps import Difference
 from dropbench.study.statistics import Interval, Scores, effect
 

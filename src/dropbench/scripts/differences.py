@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from dropbench.network import Array
+from dropbench.network.optimizers import Rule
 from dropbench.scripts import networks, wording
 from dropbench.scripts.epochs import rate_curve
 from dropbench.scripts.recipe import Recipe, WeightUse
 from dropbench.scripts.retraining import Setup
-from dropbench.scripts.rules import Rule
 from dropbench.scripts.swaps import (
     Difference,
     Swap,

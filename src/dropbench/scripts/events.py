@@ -8,8 +8,8 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 import numpy as np
 
 from dropbench.network import Array
+from dropbench.network.optimizers import Rule
 from dropbench.scripts.places import Place
-from dropbench.scripts.rules import Rule
 
 Live = Any
 Fact = TypeVar("Fact")

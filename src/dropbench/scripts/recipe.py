@@ -8,9 +8,9 @@ from pydantic import Field
 from dropbench.frozen import Frozen
 from dropbench.judge.findings import Check
 from dropbench.network import Array, Model, Weights
+from dropbench.network.optimizers import Rule
 from dropbench.scripts.epochs import Batches
 from dropbench.scripts.losses import Loss
-from dropbench.scripts.rules import Rule
 
 
 class WeightUse(Frozen):

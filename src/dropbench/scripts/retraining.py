@@ -184,7 +184,8 @@ class Training:
         gradient = self._clipped(gradient)
         if np.any(l2 := self.factors["l2"]):
             gradient = gradient + l2 * self.flat
-        change, state = self.recipe.rule.change(gradient, state, rate, number)
+        rule = self.recipe.rule
+        change, state = optimizers.FORMULAS[rule.kind](optimizers.Update(rule, number, rate), gradient, state)
         if np.any(decay := self.factors["weight_decay"]):
             change = change + rate * decay * self.flat
         share = self.factors["rate_share"]

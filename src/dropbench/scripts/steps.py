@@ -9,6 +9,7 @@ import numpy as np
 
 from dropbench.judge.findings import Comparison
 from dropbench.network import Array
+from dropbench.network.optimizers import FORMULAS
 from dropbench.network.rounding import Rounded
 from dropbench.scripts import losses, places, rows, shadowing
 from dropbench.scripts.events import Change, Clip, Framework, Head, Live, LossCall, Weight
@@ -17,7 +18,6 @@ from dropbench.scripts.mistakes import Findings
 from dropbench.scripts.modes import Modes
 from dropbench.scripts.places import Place
 from dropbench.scripts.records import Backward, Learner, Optimizer, Pass
-from dropbench.scripts.rules import FORMULAS
 
 Samples = dict[Weight, Array]
 LARGEST_RATE = 1.5  # on the mean gradient and with momentum counted in, above which a summed loss cannot be meant
@@ -260,7 +260,7 @@ class Steps:
                 continue
             state = {name: Rounded(values) for name, values in change.state.items()}
             given = Rounded(change.before), Rounded(change.gradient) + 0.0, state, change.rate, change.earlier
-            expected = rule.updated(*given, Rounded.setting)[0] + 0.0  # the weight may be written twice
+            expected = rule.updated(*given, Rounded.setting) + 0.0  # the weight may be written twice
             compared = Comparison.of("updates", "", change.after, expected)
             if compared.ratio > 1:
                 cause = f"an update is not what {rule.kind} gives with the optimizer's settings"

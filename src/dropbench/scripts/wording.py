@@ -116,8 +116,8 @@ def optimizer_text(recipe: Recipe) -> str:
         words.append(f"{'Nesterov ' if rule.nesterov else ''}momentum {rule.momentum:g}")
     if rule.beta2:
         words.append(f"β {rule.beta1:g} and {rule.beta2:g}")
-    words += [f"{name} {value:g}" for name, value in (("ρ", rule.rho), ("dampening", rule.dampening)) if value]
-    words += [f"sums from {rule.first_sum:g}"] if rule.first_sum else []
+    others = {"ρ": rule.rho, "dampening": rule.dampening, "momentum decay": rule.momentum_decay}
+    words += [f"{name} {value:g}" for name, value in (others | {"sums from": rule.first_sum}).items() if value]
     return ", ".join(words + [name for name, on in (("AMSGrad", rule.amsgrad), ("centered", rule.centered)) if on])
 
 
