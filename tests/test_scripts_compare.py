@@ -61,6 +61,26 @@ def test_the_two_forms_of_nadam_are_told_apart(compare):
     assert results.ok, str(results)
 
 
+TWO_DROPOUTS = edited(in_torch.LOOP, "self.first(x)", "self.first(F.dropout(x, 0.3, self.training))")
+SPLIT = edited(in_torch.LOOP, "Linear(12, 32)", "Linear(6, 32)", "self.first(x)", "self.first(x.split(6, 1)[0])")
+SLIGHT = {
+    "Adagrad's ε": [
+        edited(in_torch.LOOP, "SGD", "Adagrad", "momentum=0.9", f"initial_accumulator_value=1, eps={epsilon}")
+        for epsilon in (0, 1)
+    ],
+    "dropout at inference": [
+        edited(TWO_DROPOUTS, "self.training", "True"),
+        edited(TWO_DROPOUTS, "model.eval()", "model.eval(), model.drop.train()"),
+    ],
+    "split's part": [SPLIT, edited(SPLIT, "[0])", "[1])")],
+}
+
+
+@pytest.mark.parametrize("setting", SLIGHT)
+def test_a_difference_is_found_however_slight_it_looks(setting, compare):
+    assert compare(*(("torch", text) for text in SLIGHT[setting])).differences.setting.tolist() == [setting]
+
+
 def test_a_gap_that_no_difference_explains_is_told(compare):
     spoiled = edited(TORCH, "model.eval()", "model.eval()\nmodel[0].weight.data[:24] = 0")
     assert "do not add up to the gap" in str(results := compare(("torch", TORCH), ("torch", spoiled)))
@@ -84,3 +104,12 @@ def test_convolutions_are_compared_across_layouts(compare):
     results = compare(("keras", in_keras.SOUND["convolution"].text), ("torch", in_torch.SOUND["convolution"].text))
     assert {"layers", "dropout", "init"} >= set(results.differences.topic) - {"batches"} >= {"layers", "dropout"}
     assert results.differences.effect.notna().all()
+
+
+def test_one_window_in_two_spellings_is_no_difference(compare):
+    layers = """layers.Conv2D(8, 3, padding="same")(layers.Reshape((2, 6, 1))(inputs))
+hidden = layers.Flatten()(layers.AveragePooling2D(2)(hidden))"""
+    a = edited(in_keras.FIT, 'layers.Dense(32, activation="relu")(inputs)', layers)
+    calls = "F.relu(self.first(x))", "F.avg_pool2d(self.first(x.reshape(-1, 1, 2, 6)), 2).flatten(1)"
+    b = edited(in_torch.LOOP, "Linear(12, 32)", "Conv2d(1, 8, 3, padding=1)", "Linear(32", "Linear(24", *calls)
+    assert compare(("keras", a), ("torch", b)).differences.setting.tolist() == ["first weights"]

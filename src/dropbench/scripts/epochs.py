@@ -1,5 +1,6 @@
 """How a training goes through its rows, and how its learning rate moves meanwhile."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -75,7 +76,7 @@ def _epoch_by_repeats(steps: list[Array]) -> tuple[int | None, bool]:
     return None, False
 
 
-def rate_curve(rates: list[tuple[int, float]], at: Array) -> Array:
+def rate_curve(rates: Sequence[tuple[int, float]], at: Array) -> Array:
     starts, values = np.array(rates).T
     return values[np.maximum(np.searchsorted(starts, at, "right") - 1, 0)]
 

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from dropbench.network import Array, Model, Operation, Shape
-from dropbench.network.operations.arrangement import Arrangement
+from dropbench.network.operations.arrangement import Flatten, Reshape, Transpose
 from dropbench.network.operations.base import operation
+from dropbench.network.operations.pooling import AveragePool
+from dropbench.network.operations.windows import Windowed
 from dropbench.scripts.recipe import DropoutUse
 
 BESIDE_THE_POINT = {"name", "inputs", "frozen", "shares", "channels_last"}
@@ -15,20 +17,24 @@ COMMUTING = ("relu", "leaky_relu")  # dropout does the same before and after the
 
 
 def core(network: Model) -> list[int]:
-    """The layers that compute. From random first weights, the order of a flattened layer's values is all one."""
+    """The layers that compute or select. From random first weights, the order of a layer's values is all one."""
     layers = enumerate(network.layers)
-    return [
-        i
-        for i, layer in layers
-        if i not in network.noise and (layer.kind == "pad" or not isinstance(layer, Arrangement))
-    ]
+    return [i for i, layer in layers if i not in network.noise and not isinstance(layer, Flatten | Reshape | Transpose)]
 
 
-def settings(layer: Operation) -> dict[str, Any]:
-    own = layer.model_dump(exclude=BESIDE_THE_POINT)
-    if layer.kind != "leaky_relu":
-        own.pop("slope", None)
-    return {name: float(f"{value:.5g}") if isinstance(value, float) else value for name, value in own.items()}
+def settings(network: Model) -> list[dict[str, Any]]:
+    """Of each layer of the core, written in one way where frameworks have several."""
+    found = []
+    for place in core(network):
+        layer = network.layers[place]
+        own = layer.model_dump(exclude=BESIDE_THE_POINT | ({"slope"} if layer.kind != "leaky_relu" else set()))
+        if isinstance(layer, Windowed):
+            windows = layer.windows(network.input_shape(place))
+            own |= {name: getattr(windows, name) for name in own.keys() & {"kernel", "stride", "dilation", "padding"}}
+            if isinstance(layer, AveragePool) and not np.any(windows.padding):
+                own["count_padding"] = False
+        found.append({name: float(f"{each:.5g}") if isinstance(each, float) else each for name, each in own.items()})
+    return found
 
 
 def wiring(network: Model) -> list[tuple[int, ...]]:
@@ -40,22 +46,24 @@ def wiring(network: Model) -> list[tuple[int, ...]]:
     return [tuple(map(rank_of, network.sources[place])) for place in ranks]
 
 
-def kinds(network: Model) -> list[str]:
-    return [network.layers[place].kind for place in core(network)]
-
-
 def sizes(network: Model) -> list[int]:
     return [int(np.prod(shape)) for shape in network.shapes.values()]
 
 
-def dropout_positions(network: Model) -> list[int]:
-    """For each dropout, the layers before it that it could not trade places with."""
-    fixed = [place for place in core(network) if network.layers[place].kind not in COMMUTING]
-    return [sum(place < index for place in fixed) for index in network.noise]
+def moves_dropout(one: Model, other: Model) -> bool:
+    """Whether two networks of the same layers have a dropout on different sides of one that it matters to."""
+
+    def kinds(network: Model, end: int | None = None) -> list[str]:
+        return [network.layers[place].kind for place in core(network) if end is None or place < end]
+
+    def positions(network: Model) -> list[int]:
+        return [sum(kind not in COMMUTING for kind in kinds(network, index)) for index in network.noise]
+
+    return kinds(one) == kinds(other) and positions(one) != positions(other)
 
 
-def _is_weighted(network: Model, index: int) -> bool:
-    return "weight" in network.weight_shapes(index)
+def layout(dropouts: Sequence[DropoutUse]) -> list[tuple]:
+    return [(each.kind, each.depth, each.shared) for each in dropouts]
 
 
 def _rate(use: DropoutUse) -> dict[str, float]:
@@ -64,13 +72,13 @@ def _rate(use: DropoutUse) -> dict[str, float]:
 
 def with_dropouts(network: Model, old: Sequence[DropoutUse], new: Sequence[DropoutUse]) -> Model:
     """In their old places if those fit, and else each before the layer with weights that follows it."""
-    if [(each.kind, each.depth, each.shared) for each in old] == [(each.kind, each.depth, each.shared) for each in new]:
+    if layout(old) == layout(new):
         pairs = zip(network.noise.items(), new, strict=False)
         return network.swapped({index: layer.replace(**_rate(use)) for (index, layer), use in pairs})
     plain, depth = network.without_dropout({})[0], 0
     layers: list[Operation] = []
     for index, layer in enumerate(plain.layers):
-        if _is_weighted(plain, index):
+        if "weight" in plain.weight_shapes(index):
             for use in (each for each in new if each.depth == depth):
                 is_spatial = use.shared and len(plain.input_shape(index)) > 1
                 kind = {"kind": "spatial_dropout", "channels_last": getattr(layer, "channels_last", False)}

@@ -9,7 +9,7 @@ from dropbench.frozen import Frozen
 from dropbench.judge.findings import Check
 from dropbench.network import Array, Model, Weights
 from dropbench.network.optimizers import Rule
-from dropbench.scripts.epochs import Batches
+from dropbench.scripts.epochs import Batches, rate_curve
 from dropbench.scripts.losses import Loss
 
 
@@ -69,6 +69,14 @@ class Recipe(Frozen):
     inputs: Spread | None
     changed_elsewhere: bool = False
     lines: dict[str, str] = Field(default_factory=dict)  # by topic
+
+    @property
+    def peak_rate(self) -> float:
+        return max((rate for _, rate in self.rates), default=0.0)
+
+    def rate_shares(self, updates: Array) -> Array:
+        """The rate at each of these updates, as a share of its peak."""
+        return rate_curve(self.rates, updates) / (self.peak_rate or 1)
 
     def weights_in_order(self) -> list[WeightUse | None]:
         """For each weight of the network. A running statistic has none."""

@@ -9,11 +9,9 @@ import numpy as np
 from dropbench.network import Array, Model, Operation, Weights, optimizers
 from dropbench.network.losses import one_hot
 from dropbench.network.reference import Reference
-from dropbench.scripts.epochs import rate_curve
 from dropbench.scripts.losses import Goal, Loss, classes_of, row_scores, smoothed
 from dropbench.scripts.networks import switched_off
 from dropbench.scripts.recipe import Recipe
-from dropbench.scripts.wording import peak_rate
 
 SCORED_AT_ONCE = 500
 
@@ -49,11 +47,6 @@ class Setup:
     def updates(self) -> int:
         rows = len(self.x) if self.is_whole else self.recipe.batches.rows or len(self.x)
         return max(1, round(self.epochs * self.per_epoch * rows / len(self.x)))
-
-
-def schedule_of(recipe: Recipe) -> Array:
-    at = np.linspace(0, recipe.batches.updates - 1, min(recipe.batches.updates, 20_000))
-    return rate_curve(list(recipe.rates), at) / (peak_rate(recipe) or 1)
 
 
 def retrained(setup: Setup, repeats: int, updates: int) -> Array:

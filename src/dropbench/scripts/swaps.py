@@ -1,9 +1,8 @@
-"""A difference between two recipes, and the ways to give the first recipe one thing of the second."""
+"""The ways to give the first recipe one thing of the second."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from itertools import chain, repeat
 
 import numpy as np
 
@@ -12,20 +11,6 @@ from dropbench.scripts.recipe import Recipe, WeightUse
 from dropbench.scripts.retraining import Setup
 
 Swap = Callable[[Setup, Setup], Setup]  # the first, with this one thing as the second has it
-
-
-class Difference(NamedTuple):
-    topic: str
-    setting: str
-    a: str
-    b: str
-    edit: str  # that makes the second match
-    swap: Swap | None
-    where: str = ""  # in the second
-
-
-def close(one: float | None, other: float | None, tolerance: float = 0.005) -> bool:
-    return one == other or (one is not None and other is not None and math.isclose(one, other, rel_tol=tolerance))
 
 
 def of_recipe(*fields: str) -> Swap:
@@ -65,7 +50,7 @@ def of_weights(*fields: str) -> Swap:
     return lambda a, b: replace(a, recipe=with_weights_of(a.recipe, b.recipe, *fields))
 
 
-def whole_network(a: Setup, b: Setup) -> Setup:
+def of_network(a: Setup, b: Setup) -> Setup:
     """With the loss too if the outputs differ, and with the second's first weights if the first's do not fit."""
     fits = networks.sizes(a.network) == networks.sizes(b.network)
     shapes = b.network.shapes.values()
@@ -83,23 +68,63 @@ def whole_network(a: Setup, b: Setup) -> Setup:
 def of_layers(ranks: list[int], name: str) -> Swap:
     def swap(a: Setup, b: Setup) -> Setup:
         others = {}
-        for place, theirs in (
-            (networks.core(a.network)[r], b.network.layers[networks.core(b.network)[r]]) for r in ranks
-        ):
-            own = a.network.layers[place]
+        for rank in ranks:
+            place = networks.core(a.network)[rank]
+            own, theirs = a.network.layers[place], b.network.layers[networks.core(b.network)[rank]]
             kept = {
-                key: value for key, value in own if key in networks.BESIDE_THE_POINT & type(theirs).model_fields.keys()
+                key: getattr(own, key) for key in networks.BESIDE_THE_POINT & dict(own).keys() & dict(theirs).keys()
             }
             others[place] = theirs.replace(**kept) if name == "kind" else own.replace(**{name: getattr(theirs, name)})
         try:
             return replace(a, network=a.network.swapped(others))
         except ValueError:  # it fits only together with the other changes
-            return whole_network(a, b)
+            return of_network(a, b)
 
     return swap
 
 
-def in_their_order(a: Setup, b: Setup) -> Setup:
+def of_dropouts(a: Setup, b: Setup) -> Setup:
+    """Their rates and places. When they are on stays as it is in the first."""
+    one, other = a.network, b.network
+    is_alike = networks.settings(one) == networks.settings(other) and networks.input_shape(one) == networks.input_shape(
+        other
+    )
+    network = other if is_alike else networks.with_dropouts(one, a.recipe.dropouts, b.recipe.dropouts)
+    modes = a.recipe.dropouts[0].model_dump(include={"in_training", "at_inference"}) if a.recipe.dropouts else {}
+    dropouts = tuple(each.replace(**modes) for each in b.recipe.dropouts)
+    return replace(a, network=network, recipe=a.recipe.replace(dropouts=dropouts))
+
+
+def of_dropout_mode(name: str) -> Swap:
+    def swap(a: Setup, b: Setup) -> Setup:
+        theirs = chain(b.recipe.dropouts, repeat(b.recipe.dropouts[-1]))
+        uses = (own.replace(**{name: getattr(next(theirs), name)}) for own in a.recipe.dropouts)
+        return replace(a, recipe=a.recipe.replace(dropouts=tuple(uses)))
+
+    return swap
+
+
+def of_loss(a: Setup, b: Setup) -> Setup:
+    return replace(a, loss=b.loss) if a.network.widths[-1] == b.network.widths[-1] else a
+
+
+def of_optimizer(a: Setup, b: Setup) -> Setup:
+    return replace(of_recipe("rule")(a, b), rate=b.rate)
+
+
+def of_first_weights(a: Setup, b: Setup) -> Setup:
+    first = [theirs.reshape(own.shape) for own, theirs in zip(a.first, b.first, strict=True)]
+    return replace(of_weights("loaded")(a, b), first=first)
+
+
+def of_data(a: Setup, b: Setup) -> Setup:
+    if a.network.inputs != b.network.inputs:
+        return a  # the layers' swap brings these rows
+    x, test_x = (networks.in_layout(each, b.network, a.network) for each in (b.x, b.test_x))
+    return replace(of_part("batches", "rows")(a, b), x=x, y=b.y, test_x=test_x, test_y=b.test_y, is_whole=b.is_whole)
+
+
+def of_order(a: Setup, b: Setup) -> Setup:
     """Unshuffled rows matter by how their labels are ordered."""
     swapped = of_part("batches", "shuffled")(a, b)
     if b.recipe.batches.shuffled:

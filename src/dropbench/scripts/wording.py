@@ -1,12 +1,12 @@
 """A recipe in words, setting by setting. Two recipes are put in the same words, whatever their frameworks."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from dropbench.network import Model
+from dropbench.network import Array, Operation
 from dropbench.scripts.epochs import rate_curve
 from dropbench.scripts.recipe import DropoutUse, Recipe, Spread, WeightUse
 
@@ -30,7 +30,6 @@ ROLES = {
     "shift": "norm shifts",
     "other": "other weights",
 }
-LAST_BATCH = {"kept": "kept", "dropped": "dropped", "padded": "padded", "weighted_as_full": "weighted as a full one"}
 MODES = {True: "on", False: "off", "on": "on", "off": "off", "first": "off after the first evaluation"}
 WHEN = {"on": "", "off": ", off in training", "first": ", off after the first evaluation"}
 
@@ -41,7 +40,7 @@ class Line(NamedTuple):
     value: str
 
 
-def layer_text(layer: Any) -> str:
+def _layer_text(layer: Operation) -> str:
     size = getattr(layer, "units", None) or getattr(layer, "filters", None)
     return layer.kind.replace("_", " ") + (f" {size}" if size else "")
 
@@ -50,10 +49,8 @@ def layers_text(recipe: Recipe, with_dropout: bool = False) -> str:
     if recipe.network is None:
         words = ["×".join(map(str, weight.shape)) for weight in recipe.weights if weight.role == "weight"]
         return "not read; matrices of " + _shortened(words, ", ")
-    network: Model = recipe.network
-    words = [
-        layer_text(layer) for index, layer in enumerate(network.layers) if with_dropout or index not in network.noise
-    ]
+    network = recipe.network
+    words = [_layer_text(layer) for i, layer in enumerate(network.layers) if with_dropout or i not in network.noise]
     inputs = " and ".join("×".join(map(str, each.shape)) for each in network.named_inputs.values())
     return _shortened([inputs, *words], " → ")
 
@@ -64,20 +61,32 @@ def _shortened(words: list[str], between: str) -> str:
     return between.join(words)
 
 
-def dropout_text(dropouts: Iterable[DropoutUse], with_modes: bool = True) -> str:
+def dropout_text(recipe: Recipe, with_modes: bool = True) -> str:
     def kind_and_rate(each: DropoutUse) -> tuple[str, str]:
         kind = "" if each.kind == "dropout" else each.kind.replace("_", " ") + " "
         modes = WHEN[each.in_training] + (", on at inference" if each.at_inference else "") if with_modes else ""
         return f"{kind}{each.rate:g}" + (" with a shared mask" if each.shared else ""), modes
 
     parts = []
-    for (what, modes), group in groupby(dropouts, kind_and_rate):
+    for (what, modes), group in groupby(recipe.dropouts, kind_and_rate):
         depths = [each.depth for each in group]
         places = ["on the input"] if 0 in depths else []
         if later := [str(depth) for depth in depths if depth]:
             places.append(f"after layer{'s' if len(later) > 1 else ''} {_shortened(later, ', ')}")
         parts.append(f"{what} {' and '.join(places)}{modes}")
     return _shortened(parts, "; ") or "none"
+
+
+def _one_or_each(texts: list[str], between: str) -> str:
+    return texts[0] if len(set(texts)) == 1 else between.join(texts)
+
+
+def dropout_rate_text(recipe: Recipe) -> str:
+    return _one_or_each([f"{each.rate:g}" for each in recipe.dropouts], ", ")
+
+
+def dropout_mode_text(recipe: Recipe, name: str) -> str:
+    return _one_or_each([MODES[getattr(each, name)] for each in recipe.dropouts], ", ")
 
 
 def loss_text(recipe: Recipe) -> str:
@@ -100,9 +109,8 @@ def scale_text(recipe: Recipe) -> str:
     if scale is None:
         return "not known"
     named = {1: "the mean over the batch", 0.5: "half the mean", size: "the sum over the batch"}
-    return next(
-        (text for factor, text in named.items() if abs(scale / (factor or 1) - 1) < 0.01), f"{scale:g} × the mean"
-    )
+    fitting = (text for factor, text in named.items() if abs(scale / (factor or 1) - 1) < 0.01)
+    return next(fitting, f"{scale:g} × the mean")
 
 
 def optimizer_name(recipe: Recipe) -> str:
@@ -121,6 +129,15 @@ def optimizer_text(recipe: Recipe) -> str:
     return ", ".join(words + [name for name, on in (("AMSGrad", rule.amsgrad), ("centered", rule.centered)) if on])
 
 
+def rate_text(recipe: Recipe) -> str:
+    return f"{recipe.peak_rate:.4g}"
+
+
+def rule_setting_text(recipe: Recipe, name: str) -> str:
+    value = getattr(recipe.rule, name)
+    return MODES[value] if isinstance(value, bool) else f"{value:g}"
+
+
 def epsilon_text(recipe: Recipe) -> str:
     rule = recipe.rule
     sides = {"adam": ("before the bias correction", "after the bias correction")}
@@ -137,17 +154,13 @@ def norm_mode_text(recipe: Recipe) -> str:
     return f"{used[recipe.norms_in_training]} in training and {used[recipe.norms_at_inference]} at inference"
 
 
-def peak_rate(recipe: Recipe) -> float:
-    return max((rate for _, rate in recipe.rates), default=0.0)
-
-
 def schedule_text(recipe: Recipe) -> str:
     rates, updates = recipe.rates, recipe.batches.updates
     if len(rates) < 2:
         return "constant"
     if len(rates) <= 4:
         return ", ".join([f"{rates[0][1]:.3g}", *(f"{rate:.3g} after {start:,} updates" for start, rate in rates[1:])])
-    curve = rate_curve(list(rates), np.linspace(0, updates - 1, 5))
+    curve = rate_curve(rates, np.linspace(0, updates - 1, 5))
     return " → ".join(f"{rate:.3g}" for rate in curve) + " at each quarter"
 
 
@@ -179,11 +192,16 @@ def group_text(weight: WeightUse) -> str:
     return "" if weight.rate_share == 1 else f"{weight.rate_share:g} × the rate"
 
 
+def is_constant(first: Array) -> bool:
+    """A single value may have been drawn at random, unless it is 0 or 1."""
+    return not np.ptp(first) and (first.size > 1 or first[0] in (0, 1))
+
+
 def first_text(weight: WeightUse) -> str:
     first = weight.first.astype(float)
     if weight.loaded:
         return "loaded"
-    if not np.ptp(first) and (first.size > 1 or first[0] in (0, 1)):
+    if is_constant(first):
         return f"{first[0]:.2g}"
     return f"±{np.sqrt(np.mean(first**2)):.2g}"
 
@@ -206,6 +224,10 @@ def order_text(recipe: Recipe) -> str:
     return {True: "shuffled", False: "not shuffled", None: ""}[recipe.batches.shuffled]
 
 
+def last_batch_text(recipe: Recipe) -> str:
+    return (recipe.batches.last or "").replace("weighted_as_full", "weighted as a full one")
+
+
 def spread_text(spread: Spread) -> str:
     """Of all columns together, so that it tells nothing of any row."""
     mean, deviation = spread.means.mean(), np.sqrt(np.mean(spread.deviations**2))
@@ -216,11 +238,11 @@ def lines(recipe: Recipe) -> list[Line]:
     batches, inputs = recipe.batches, recipe.inputs
     found = [
         Line("layers", "layers", layers_text(recipe)),
-        Line("dropout", "dropout", dropout_text(recipe.dropouts)),
+        Line("dropout", "dropout", dropout_text(recipe)),
         Line("loss", "loss", loss_text(recipe)),
         Line("loss", "reduction", scale_text(recipe)),
         Line("optimizer", "optimizer", optimizer_text(recipe)),
-        Line("optimizer", "learning rate", f"{peak_rate(recipe):.4g}"),
+        Line("optimizer", "learning rate", rate_text(recipe)),
         Line("optimizer", "ε", epsilon_text(recipe) if recipe.rule.epsilon else ""),
         Line("optimizer", "groups", by_role(recipe, group_text, "")),
         Line("optimizer", "clipping", clip_text(recipe) if recipe.clip else ""),
@@ -230,7 +252,7 @@ def lines(recipe: Recipe) -> list[Line]:
         Line("init", "first weights", by_role(recipe, first_text)),
         Line("batches", "batch size", f"{batches.size:,}"),
         Line("batches", "order", order_text(recipe)),
-        Line("batches", "short last batch", LAST_BATCH.get(batches.last or "", "")),
+        Line("batches", "short last batch", last_batch_text(recipe)),
         Line("batches", "length", length_text(recipe)),
         Line("data", "training rows", f"{batches.rows:,}" if batches.rows else ""),
         Line("data", "inputs", spread_text(inputs) if inputs and inputs.rows > 1 else ""),
