@@ -155,4 +155,4 @@ def test_the_example_pair(thorough):
         pytest.skip("it starts two frameworks")
     ran = cli("compare", ROOT / "examples/train_keras.py", ROOT / "examples/train_torch.py")
     assert ran.returncode == 1
-    assert "Its dropout rate of 0.8 explains" in ran.stdout.splitlines()[0]
+    assert "The main cause is its dropout rate of 0.8." in ran.stdout.splitlines()[0]

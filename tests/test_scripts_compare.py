@@ -1,5 +1,6 @@
 """`compare` names the difference that matters, and calls equal recipes equal."""
 
+import re
 from functools import cache
 
 import numpy as np
@@ -40,7 +41,7 @@ def test_the_difference_that_matters_comes_first(name, compare, thorough):
     )
     assert len(table) >= 3
     assert set(table.verdict[1:]) == {"not distinguishable"}, table.to_string()
-    assert "points lower. Its" in str(results)
+    assert re.search(f"points lower. (The main|One) cause is (its|the difference in) {pair.setting}", str(results))
     assert "does not see" not in str(results)
     assert not results.ok
 
@@ -109,7 +110,7 @@ def test_convolutions_are_compared_across_layouts(compare):
 def test_one_window_in_two_spellings_is_no_difference(compare):
     layers = """layers.Conv2D(8, 3, padding="same")(layers.Reshape((2, 6, 1))(inputs))
 hidden = layers.Flatten()(layers.AveragePooling2D(2)(hidden))"""
-    a = edited(in_keras.FIT, 'layers.Dense(32, activation="relu")(inputs)', layers)
+    a = edited(in_keras.FIT, 'layers.Dense(32, activation="relu")(inputs)', layers, "epochs=3", "epochs=4")
     calls = "F.relu(self.first(x))", "F.avg_pool2d(self.first(x.reshape(-1, 1, 2, 6)), 2).flatten(1)"
     b = edited(in_torch.LOOP, "Linear(12, 32)", "Conv2d(1, 8, 3, padding=1)", "Linear(32", "Linear(24", *calls)
     assert compare(("keras", a), ("torch", b)).differences.setting.tolist() == ["first weights"]
