@@ -17,6 +17,7 @@ FIRST_OF_EACH_KIND = [
     *{case.cause: case for own in reversed(FRAMEWORKS.values()) for case in own.MISTAKEN.values()}.values(),
     *(case for own in FRAMEWORKS.values() for case in list(own.SOUND.values())[:3]),
     in_mxnet.SOUND["module"],
+    in_keras.MISTAKEN["function unseeded"],
     *in_torch.UNKNOWN.values(),
 ]
 

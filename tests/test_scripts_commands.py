@@ -69,7 +69,7 @@ def test_a_script_is_checked_afresh_and_nothing_is_lost_or_leaked(tmp_path, monk
 )
 def test_a_script_that_does_not_train_is_told_so(text, said, traceback, capfd):
     Path("train.py").write_text(text)
-    results = dropbench.verify("train.py", timeout=1 if said == "hung" else None)
+    results = dropbench.verify("train.py", out="out", timeout=1 if said == "hung" else None)
     assert not results.ok
     assert said in str(results)
     assert "Jane Doe" not in str(results) + (results.folder / "report.html").read_text()
@@ -92,6 +92,19 @@ def test_a_wrong_call_is_refused(arguments, options, said):
     Path("train.py").touch()
     with pytest.raises(dropbench.UsageError, match=said):
         dropbench.verify(*arguments, **options)
+
+
+def test_the_report_keeps_no_folder_and_no_secret_of_an_argument():
+    Path("train.py").touch()
+    arguments = [
+        "--data=/srv/secret/year=2020/rows.csv",
+        "--url=https://jane:secret@example.org/secret/rows.csv?token=secret",
+        "https://jane:secret@example.org",
+        "cache=~/secret/cache/",
+        "--rate=1/3",
+    ]
+    command = dropbench.verify("train.py", arguments=arguments, out="out").manifest.command
+    assert command == "dropbench verify train.py -- --data=rows.csv --url=rows.csv '' cache=cache --rate=1/3"
 
 
 def test_files_that_only_load_a_model_stay_models():
@@ -135,7 +148,7 @@ def in_a_block(text, folder, steps=None):
     start = text.index("for epoch")
     names, call = {}, nn.Module.__call__
     exec(compile(text[:start], str(Path(folder, "cell.py")), "exec"), names)
-    with dropbench.watch(steps=steps) as results:
+    with dropbench.watch(steps=steps, out=Path(folder, "out"), overwrite=True) as results:
         exec(compile("\n" * text[:start].count("\n") + text[start:], str(Path(folder, "cell.py")), "exec"), names)
         assert not results.ok
     assert nn.Module.__call__ is call

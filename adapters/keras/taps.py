@@ -14,16 +14,16 @@ from tensorflow.python.framework import op_callbacks
 
 from dropbench.execution.patches import Patches
 from dropbench.network import Array
-from dropbench.scripts import places
-from dropbench.scripts.events import DropoutCall, Framework, LossCall, NormCall, Weight
+from dropbench.scripts.events import DropoutCall, LossCall, NormCall, Weight
 from dropbench.scripts.records import Pass
 from dropbench.scripts.seeds import Seeds
 from dropbench.scripts.shadowing import inner_values, recorded
 from dropbench.scripts.watcher import Watcher
 
 from . import recorder
-from .taps_compiled import CompiledTaps, tensors_in
-from .taps_optimizers import OptimizerTaps, stored
+from .taps_compiled import CompiledTaps
+from .taps_optimizers import OptimizerTaps
+from .taps_tensors import KERAS, array, stored, tensors_in
 
 layers = keras.layers
 SQUASHES = {"Softmax": "softmax", "Sigmoid": "sigmoid", "LogSoftmax": "log_softmax"}
@@ -35,19 +35,10 @@ NOISES = {
 }
 ROLES = {"kernel": "weight", "depthwise_kernel": "weight", "pointwise_kernel": "weight", "recurrent_kernel": "weight"}
 ROLES |= {"bias": "bias", "gamma": "scale", "beta": "shift"}
+CROSS_ENTROPIES = dict.fromkeys(("categorical_crossentropy", "sparse_categorical_crossentropy"), "cross_entropy")
+CROSS_ENTROPIES |= {"binary_crossentropy": "binary"}
+HARMLESS_LOGITS = "from_logits=True follows a softmax or a sigmoid. Keras takes the raw scores, so this does no harm."
 REGRESSIONS = {"mean_squared_error": "squared", "mean_absolute_error": "absolute", "huber": "huber"}
-
-
-def array(tensor: Any) -> Array:
-    if isinstance(tensor, tf.IndexedSlices):
-        dense = np.zeros(tensor.dense_shape.numpy(), tensor.dtype.as_numpy_dtype)
-        np.add.at(dense, tensor.indices.numpy(), tensor.values.numpy())
-        return dense
-    found = np.array(tensor)
-    return found.astype(np.float16) if found.dtype.name == "bfloat16" else found
-
-
-KERAS = Framework("keras", array)
 
 
 def _noise_of(layer: keras.Layer) -> tuple[str, float] | None:
@@ -71,36 +62,33 @@ class Taps:
         self.row_weights: Array | None = None
         patches.at_end(lambda: self._listen(False))
         self.compiled = CompiledTaps(watcher, patches, lambda: self._listen(False))
-        OptimizerTaps(watcher, patches, KERAS, self.compiled)
+        OptimizerTaps(watcher, patches, self.compiled)
         patches.around(keras.Layer, "__call__", self._call)
         patches.before(keras.Layer, "__init__", lambda layer, *_, **__: watcher.layer_made(layer))
         for kind in NOISES:
             patches.around(kind, "__init__", self._dropout_made)
         patches.before(layers.Dense, "__init__", lambda *_, **__: watcher.weights_made())
-        for name in ("load_weights", "set_weights"):
-            patches.before(keras.Model if name == "load_weights" else keras.Layer, name, self._loaded)
+        patches.before(keras.Model, "load_weights", self._loaded)
+        patches.before(keras.Layer, "set_weights", self._loaded)
         for owner in (tf.nn, keras.random):
             patches.around(owner, "dropout", self._dropout_function)
-        for name in ("categorical_crossentropy", "sparse_categorical_crossentropy", "binary_crossentropy"):
-            patches.before(
-                backend, name, partial(self._cross_entropy, "binary" if "binary" in name else "cross_entropy")
-            )
+        for name, kind in CROSS_ENTROPIES.items():
+            patches.before(backend, name, partial(self._cross_entropy, kind))
         patches.around(LossFunctionWrapper, "__call__", self._loss)
         patches.around(tf.GradientTape, "gradient", self._gradient)
         seeds.tap("tf.random.set_seed", tf.random, "set_seed", "tensorflow")
-        seeds.tap(
-            "keras.utils.set_random_seed, called after the model is built,", keras.utils, "set_random_seed", "keras"
-        )
+        too_late = "keras.utils.set_random_seed, called after the model is built,"
+        seeds.tap(too_late, keras.utils, "set_random_seed", "keras")
 
     def _dropout_made(self, original: Callable, layer: keras.Layer, /, *args: Any, **kwargs: Any) -> None:
         original(layer, *args, **kwargs)
-        if (noise := _noise_of(layer)) and not self.watcher.inside:
+        if noise := _noise_of(layer):
             seeded = layer.seed is not None or "keras" in self.watcher.modes.seeded
-            self.watcher.modes.dropout_made("keras", layer, noise[1], seeded)
+            self.watcher.dropout_made("keras", layer, noise[1], seeded)
 
     def _loaded(self, layer: keras.Layer, /, *_: Any, **__: Any) -> None:
         for variable in layer.weights:
-            self.watcher.loaded.set(stored(variable), True)
+            self.watcher.known.loaded.set(stored(variable), True)
 
     def _listen(self, on: bool) -> None:
         if on != self.listening:
@@ -120,17 +108,16 @@ class Taps:
 
     def _call(self, original: Callable, layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Any:
         watcher = self.watcher
-        if (watcher.is_busy and watcher.current is None) or _is_symbolic([args, kwargs]):
+        if watcher.looks_away or _is_symbolic([args, kwargs]):
             return original(layer, *args, **kwargs)
         call = partial(self._inner, original, layer, args, kwargs)
         if watcher.current is not None:
             return call()
         if not isinstance(layer, keras.Model) and layer.built and not layer.trainable_weights:
-            if _noise_of(layer):
-                watcher.modes.dropout_called("keras", None, DropoutCall(places.Place(), 0.0), layer)
+            watcher.modes.layer_called(layer)
             return original(layer, *args, **kwargs)
         training = bool(kwargs.get("training", len(args) > 1 and args[1] is True))
-        site = watcher.site(KERAS, layer, training, record.could_possibly_record())
+        site = watcher.known.site(KERAS, layer, training, record.could_possibly_record())
         x = next(iter(tensors_in([args, kwargs])), None)
         self.compiled.passed(site, x)
         if watcher.keep_rows and not site.differentiable and args and args[0] is x:
@@ -138,11 +125,10 @@ class Taps:
         made = watcher.begin(site, x)
         self._listen(bool(made and made.close))
         with watcher.within():
-            result = (
-                self._closely(made, call, layer, args[0] if args else next(iter(kwargs.values())))
-                if made and made.close
-                else original(layer, *args, **kwargs)
-            )
+            if made and made.close:
+                result = self._closely(made, call, layer, args[0] if args else next(iter(kwargs.values())))
+            else:
+                result = original(layer, *args, **kwargs)
         if made:
             outputs = tensors_in(result)
             heads = watcher.end(made, outputs)
@@ -152,7 +138,7 @@ class Taps:
         return result
 
     def _closely(self, made: Pass, call: Callable, model: keras.Layer, inputs: Any) -> Any:
-        for layer in [] if self.watcher.from_the_start else model._flatten_layers():
+        for layer in [] if self.watcher.known.from_the_start else model._flatten_layers():
             if isinstance(layer, layers.Dropout) and layer.rate:
                 self.watcher.modes.dropout_found(layer, layer.name, made.site)
         self.layers = []
@@ -176,36 +162,24 @@ class Taps:
             made.weights |= dict(self._own_weights(layer))
             if noise := _noise_of(layer):
                 given = array(tensors_in([args, kwargs])[0])
-                self._dropout(
-                    watcher.place_of(layer),
-                    given,
-                    result,
-                    noise[1],
-                    getattr(layer, "noise_shape", None),
-                    noise[0],
-                    layer,
-                )
+                self._dropout(layer, *noise, getattr(layer, "noise_shape", None), given, result)
             elif is_norm and layer.trainable:
-                made.norms.append(
-                    NormCall(watcher.place_of(layer), bool(np.any(array(layer.moving_mean) != mean)), layer.momentum)
-                )
+                has_moved = bool(np.any(array(layer.moving_mean) != mean))
+                made.norms.append(NormCall(watcher.known.place_of(layer), has_moved, layer.momentum))
             elif isinstance(layer, layers.RNN) and (rate := getattr(layer.cell, "dropout", 0)):
-                call = DropoutCall(watcher.place_of(layer), rate, on=bool(kwargs.get("training", made.site.training)))
+                is_on = bool(kwargs.get("training", made.site.training))
+                call = DropoutCall(watcher.known.place_of(layer), rate, on=is_on)
                 watcher.modes.dropout_called("keras", made, call, layer)
         return result
 
     def _own_weights(self, layer: keras.Layer) -> list[tuple[Weight, Any]]:
         found = []
         is_whole = isinstance(layer, layers.RNN | layers.MultiHeadAttention)  # their parts may not be called as layers
-        for variable in [
-            each
-            for part in layer._flatten_layers(recursive=is_whole)
-            if is_whole or part is layer
-            for each in part._trainable_variables
-        ]:
+        parts = layer._flatten_layers() if is_whole else [layer]
+        for variable in [each for part in parts for each in part._trainable_variables]:
             role = ROLES.get(variable.name, "other")
             describe = partial(Weight, f"{layer.name}.{variable.name}", role, tuple(variable.shape), units_axis=-1)
-            weight = self.watcher.weight(stored(variable), layer, describe)
+            weight = self.watcher.known.weight(stored(variable), layer, describe)
             weight.trainable = variable.trainable
             constraint = variable.constraint
             if isinstance(constraint, keras.constraints.MaxNorm) and role == "weight":
@@ -221,12 +195,11 @@ class Taps:
         result = original(x, rate, *args, **kwargs)
         if self.watcher.current is not None and not _is_symbolic(x):
             shape = args[0] if args else kwargs.get("noise_shape")
-            self._dropout(places.here(), array(x), result, float(rate), shape, "dropout", None)
+            self._dropout(None, "dropout", float(rate), shape, array(x), result)
         return result
 
-    def _dropout(
-        self, place: places.Place, given: Array, result: Any, rate: float, shape: Any, kind: str, layer: Any
-    ) -> None:
+    def _dropout(self, layer: Any, kind: str, rate: float, shape: Any, given: Array, result: Any) -> None:
+        place = self.watcher.known.place_of(layer)
         sizes = [None] * (given.ndim - len(shape)) + list(shape) if shape is not None else []
         shared = tuple(axis for axis, size in enumerate(sizes) if size == 1 and given.shape[axis] > 1)
         block = next((each for each in reversed(self.layers[1:]) if each.weights), None)
@@ -239,9 +212,8 @@ class Taps:
             self.row_weights = None if sample_weight is None else array(sample_weight)
             if (kind := REGRESSIONS.get(getattr(loss.fn, "__name__", ""))) and tf.is_tensor(y_pred):
                 call = LossCall(self.compiled.loss_place(), kind, "values", array(y_pred), array(y_true))
-                self.watcher.loss_called(
-                    call._replace(knee=loss._fn_kwargs.get("delta", 1.0), row_weights=self.row_weights)
-                )
+                knee = loss._fn_kwargs.get("delta", 1.0)
+                self.watcher.loss_called(call._replace(knee=knee, row_weights=self.row_weights))
         return original(loss, y_true, y_pred, sample_weight)
 
     def _cross_entropy(
@@ -252,10 +224,7 @@ class Taps:
             call = LossCall(self.compiled.loss_place(), kind, wants, array(output), array(target))
             self.watcher.loss_called(call._replace(row_weights=self.row_weights))
             if from_logits and hasattr(output, "_keras_logits"):
-                note = (
-                    "from_logits=True follows a softmax or a sigmoid. Keras takes the raw scores, so this does no harm."
-                )
-                self.watcher.findings.note(f"{call.place}: {note}")
+                self.watcher.findings.note(f"{call.place}: {HARMLESS_LOGITS}")
 
     def _gradient(self, original: Callable, tape: Any, /, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
         """The models' outputs join the sources, which changes no other gradient."""
@@ -264,14 +233,13 @@ class Taps:
             return original(tape, target, sources, *args, **kwargs)
         self._listen(False)
         self.compiled.differentiated()
-        weights = [watcher.weights.get(stored(each)) for each in tf.nest.flatten(sources)]
+        weights = [watcher.known.weights.get(stored(each)) for each in tf.nest.flatten(sources)]
         watcher.backward_begins()
         passes = [made for made in watcher.pending if made.site.differentiable and made.handles]
         passes = [made for made in passes if not any(weights) or not made.learner.weights.keys().isdisjoint(weights)]
+        outputs = [[live for _, live in made.handles] for made in passes]
         with watcher.within():
-            found, deltas = original(
-                tape, target, [sources, [[live for _, live in made.handles] for made in passes]], *args, **kwargs
-            )
+            found, deltas = original(tape, target, [sources, outputs], *args, **kwargs)
         for made, own in zip(passes, deltas, strict=True):
             for (head, _), delta in zip(made.handles, own, strict=True):
                 if delta is not None:

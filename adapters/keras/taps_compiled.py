@@ -22,9 +22,7 @@ from dropbench.scripts.places import Place
 from dropbench.scripts.records import Look, Site
 from dropbench.scripts.watcher import Watcher
 
-
-def tensors_in(value: Any) -> list:
-    return [each for each in tf.nest.flatten(value) if isinstance(each, tf.Tensor | np.ndarray)]
+from .taps_tensors import tensors_in
 
 
 @dataclass
@@ -77,9 +75,8 @@ class CompiledTaps:
             adapter, given = iterator.data_adapter, iterator.steps_per_epoch
             rows, shuffled = getattr(adapter, "_num_samples", None), getattr(adapter, "_shuffle", None)
             batches = given if given and given > 1 else adapter.num_batches
-            self.fit.source = Source(
-                None if given else rows, batches, None if rows is None else bool(shuffled), places.here()
-            )
+            shuffled = None if rows is None else bool(shuffled)
+            self.fit.source = Source(None if given else rows, batches, shuffled, places.here())
             self.fit.length = given or batches
 
     def _batch_by_batch(self, name: str) -> Callable:
@@ -98,12 +95,8 @@ class CompiledTaps:
 
     def passed(self, site: Site, x: Any) -> None:
         if self.plan is not None:
-            given = enumerate(self.plan.arguments)
-            same = (
-                i
-                for i, each in given
-                if x is not None and (each is x or (each.shape == x.shape and np.array_equal(each, x)))
-            )
+            arguments = [] if x is None else self.plan.arguments
+            same = (i for i, each in enumerate(arguments) if each is x or _is_equal(each, x))
             self.plan.passes.append((site, next(same, None)))
 
     def differentiated(self) -> None:
@@ -114,17 +107,13 @@ class CompiledTaps:
         watcher = self.watcher
         if (plans := self.plans.get(function)) is None:
             plans = self.plans.set(function, {} if _is_watched(function) else False)
-        if not isinstance(plans, dict) or not tf.executing_eagerly() or (watcher.is_busy and watcher.current is None):
+        if not isinstance(plans, dict) or not tf.executing_eagerly() or watcher.looks_away:
             return original(function, *args, **kwargs)
         if self.plan is not None or watcher.current is not None:
             return _eagerly(function, args, kwargs)
         flat = tf.nest.flatten([args, kwargs])
         given = [each for each in flat if isinstance(each, tf.Tensor | np.ndarray)]
-        others = (
-            each if isinstance(each, bool) else id(each)
-            for each in flat
-            if isinstance(each, bool | keras.Layer | keras.Optimizer)
-        )
+        others = [id(each) for each in flat if isinstance(each, bool | keras.Layer | keras.Optimizer)]
         key = (places.route(), record.could_possibly_record(), *others)
         plan = plans.get(key)
         if plan is not None and not plan.passes and not plan.updates:
@@ -132,12 +121,8 @@ class CompiledTaps:
         watcher.batch = watcher.batch or Batch(given)
         if plan is not None:
             inputs = [None if index is None else given[index] for _, index in plan.passes]
-            sizes = [
-                max(site.sizes, default=0) if x is None or not len(x.shape) else x.shape[0]
-                for (site, _), x in zip(plan.passes, inputs, strict=True)
-            ]
-            looks = [watcher.look(site, size) for (site, _), size in zip(plan.passes, sizes, strict=True)]
-            if Look.CLOSE not in looks and not (plan.updates and watcher.wants_update):
+            looks = [self._look(site, x) for (site, _), x in zip(plan.passes, inputs, strict=True)]
+            if Look.CLOSE not in looks and not (plan.updates and watcher.pace.wants_update):
                 return self._replay(plan, inputs, looks, lambda: original(function, *args, **kwargs))
         plans[key] = self.plan = Plan(given)
         try:
@@ -145,17 +130,17 @@ class CompiledTaps:
         finally:
             plans[key].arguments, self.plan, watcher.batch = [], None, None
 
+    def _look(self, site: Site, x: Any) -> Look:
+        return self.watcher.pace.look(site, max(site.sizes, default=0) if x is None or not len(x.shape) else x.shape[0])
+
     def _replay(self, plan: Plan, inputs: list, looks: list[Look], call: Callable) -> Any:
         watcher = self.watcher
         self.rest()
         if plan.updates and watcher.cut:
             watcher.refuse_past_the_limit([site.learner for site, _ in plan.passes])
         passes = [watcher.begin(site, x, look) for (site, _), x, look in zip(plan.passes, inputs, looks, strict=True)]
-        watcher.inside = True
-        try:
+        with watcher.within():
             result = call()
-        finally:
-            watcher.inside = False
         for made in filter(None, passes):
             if plan.differentiates and made.site.learns:
                 watcher.reach(made)
@@ -202,19 +187,19 @@ class _Stepper:
 def _is_watched(function: Function) -> bool:
     inner = inspect.unwrap(function.python_function)
     code = getattr(inner, "__code__", None)
-    is_a_model = isinstance(getattr(inner, "__self__", inner), keras.Layer)
-    return is_a_model or (
-        code is not None and (code.co_filename == trainer.__file__ or places.is_users(code.co_filename))
-    )
+    if isinstance(getattr(inner, "__self__", inner), keras.Layer):
+        return True
+    return code is not None and (code.co_filename == trainer.__file__ or places.is_users(code.co_filename))
+
+
+def _is_equal(one: Any, other: Any) -> bool:
+    return one.shape == other.shape and np.array_equal(one, other)  # the shapes first, as that copies nothing
 
 
 def _eagerly(function: Function, args: tuple, kwargs: dict) -> Any:
-    def converted(value: Any) -> Any:
-        return tf.constant(value) if isinstance(value, np.ndarray | np.generic) else value
+    def is_numpy(value: Any) -> bool:
+        return isinstance(value, np.ndarray | np.generic)
 
-    args, kwargs = (
-        tf.nest.map_structure(converted, (args, kwargs))
-        if any(isinstance(each, np.ndarray | np.generic) for each in tf.nest.flatten([args, kwargs]))
-        else (args, kwargs)
-    )
+    if any(map(is_numpy, tf.nest.flatten([args, kwargs]))):
+        args, kwargs = tf.nest.map_structure(lambda each: tf.constant(each) if is_numpy(each) else each, (args, kwargs))
     return function.python_function(*args, **kwargs)

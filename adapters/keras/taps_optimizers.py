@@ -13,10 +13,11 @@ from keras.src.optimizers.base_optimizer import BaseOptimizer
 from dropbench.execution.patches import Patches
 from dropbench.network.optimizers import Rule
 from dropbench.scripts.epochs import EXACT_RATES
-from dropbench.scripts.events import Change, Clip, Framework, sample
+from dropbench.scripts.events import Change, Clip, sample
 from dropbench.scripts.watcher import Watcher
 
 from .taps_compiled import CompiledTaps
+from .taps_tensors import array, stored
 
 ADAM = {"_momentums": "first", "_velocities": "second", "_velocity_hats": "most"}
 STATES = {
@@ -34,11 +35,6 @@ SETTINGS |= {"beta_1": "beta1", "beta_2": "beta2", "initial_accumulator_value": 
 CLIPS: dict[str, Any] = {"clipnorm": "each_norm", "global_clipnorm": "norm", "clipvalue": "value"}
 
 
-def stored(variable: Any) -> Any:
-    """TensorFlow's own variable, which scripts may pass in place of Keras'."""
-    return variable._value if isinstance(variable, keras.Variable) else variable
-
-
 def rule_of(optimizer: keras.Optimizer) -> Rule:
     kind = type(optimizer).__name__
     if kind not in STATES or not type(optimizer).__module__.startswith("keras"):
@@ -49,11 +45,11 @@ def rule_of(optimizer: keras.Optimizer) -> Rule:
 
 
 class OptimizerTaps:
-    def __init__(self, watcher: Watcher, patches: Patches, framework: Framework, compiled: CompiledTaps) -> None:
-        self.watcher, self.array, self.compiled = watcher, framework.array, compiled
+    def __init__(self, watcher: Watcher, patches: Patches, compiled: CompiledTaps) -> None:
+        self.watcher, self.compiled = watcher, compiled
         self.before: dict[int, Any] | None = None  # in a close update, by the variable's identity
         self.changes: list[Change] | None = None
-        patches.before(BaseOptimizer, "__init__", lambda optimizer, *_, **__: watcher.optimizer(optimizer))
+        patches.before(BaseOptimizer, "__init__", lambda optimizer, *_, **__: watcher.known.optimizer(optimizer))
         patches.around(BaseOptimizer, "apply", self._apply)
         patches.around(TFOptimizer, "_backend_update_step", self._update)
         for name, kind in (("clip_by_global_norm", "norm"), ("clip_by_norm", "each_norm")):
@@ -70,7 +66,7 @@ class OptimizerTaps:
         self.compiled.rest()
         variables = list(optimizer._trainable_variables if trainable_variables is None else trainable_variables)
         if watcher.update_begins(optimizer):
-            self.before = {id(stored(each)): sample(self.array(each)) for each in variables}
+            self.before = {id(stored(each)): sample(array(each)) for each in variables}
             self.changes = []
             for name, kind in CLIPS.items():
                 if limit := getattr(optimizer, name):
@@ -82,7 +78,7 @@ class OptimizerTaps:
             changes, self.changes, self.before = self.changes, None, None
         if changes:  # a weight without a gradient is given to the optimizer all the same
             seen = {change.weight for change in changes}
-            idle = [(weight, each) for each in map(stored, variables) if (weight := watcher.weights.get(each))]
+            idle = [(weight, each) for each in map(stored, variables) if (weight := watcher.known.weights.get(each))]
             changes += [changes[0]._replace(weight=w, live=live, gradient=None) for w, live in idle if w not in seen]
         if self.compiled.plan is not None:
             self.compiled.plan.updates.append(partial(self._report, weakref.ref(optimizer), None))
@@ -92,12 +88,12 @@ class OptimizerTaps:
     def _report(self, reference: Callable[[], Any], changes: list[Change] | None) -> None:
         optimizer = reference()
         if not (steps := optimizer.gradient_accumulation_steps) or int(optimizer._iterations.numpy()) % steps == 0:
-            weights = partial(map, stored, optimizer._trainable_variables)
+            weights = map(stored, optimizer._trainable_variables)
             self.watcher.update_ended(optimizer, partial(self._rate, optimizer), weights, changes)
 
     def _rate(self, optimizer: Any) -> float | None:
         """Of the update that has just been made. Reading it takes a twentieth of a small step."""
-        known = self.watcher.optimizer(optimizer)
+        known = self.watcher.known.optimizer(optimizer)
         if known.updates > EXACT_RATES and self.compiled.position and known.updates % 64:
             return None
         rate = optimizer._learning_rate
@@ -110,25 +106,21 @@ class OptimizerTaps:
         if self.before is None or self.changes is None:
             return original(optimizer, grads, variables, learning_rate)
         rule, changes = rule_of(optimizer), []
-        rate, earlier = float(self.array(learning_rate)), int(self.array(optimizer.iterations))
+        rate, earlier = float(array(learning_rate)), int(array(optimizer.iterations))
         for gradient, variable in zip(grads, variables, strict=True):
-            if weight := self.watcher.weights.get(live := stored(variable)):
+            if weight := self.watcher.known.weights.get(live := stored(variable)):
                 own = rule if optimizer._use_weight_decay(variable) else rule.replace(weight_decay=0.0)
                 before, state = self.before[id(live)], self._state(optimizer, variable)
                 if rule.kind == "nadam":  # Keras has advanced the product already
-                    state["product"] = self.array(optimizer._u_product) / (
-                        rule.beta1 * (1 - 0.5 * 0.96 ** (earlier + 1))
-                    )
-                changes.append(
-                    Change(weight, live, own, rate, earlier, before, sample(self.array(gradient)), state, before)
-                )
+                    state["product"] = array(optimizer._u_product) / (rule.beta1 * (1 - 0.5 * 0.96 ** (earlier + 1)))
+                changes.append(Change(weight, live, own, rate, earlier, before, sample(array(gradient)), state, before))
         original(optimizer, grads, variables, learning_rate)
-        self.changes += [change._replace(after=sample(self.array(change.live))) for change in changes]
+        self.changes += [change._replace(after=sample(array(change.live))) for change in changes]
 
     def _state(self, optimizer: Any, variable: Any) -> dict:
         state, index = {}, optimizer._get_variable_index(variable)
         for theirs, ours in STATES.get(type(optimizer).__name__, {}).items():
             if (held := getattr(optimizer, theirs, None)) and held[index] is not None:
-                values = sample(self.array(held[index]))
+                values = sample(array(held[index]))
                 state[ours] = -values if theirs == "momentums" else values
         return state

@@ -1,6 +1,5 @@
 """Tells the watcher what a Gluon script does. A hybridized block runs as plain operators in the shadowed steps."""
 
-import ast
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,15 +7,15 @@ from functools import partial
 from typing import Any
 
 import mxnet as mx
-import numpy as np
 from mxnet import autograd, gluon, nd
 from mxnet.gluon import loss as losses
 from mxnet.ndarray import register
 
 from dropbench.execution.patches import Patches
 from dropbench.scripts import places
-from dropbench.scripts.events import Batch, DropoutCall, Known, LossCall, NormCall, Source, Weight
+from dropbench.scripts.events import Batch, Known, LossCall, Source, Weight
 from dropbench.scripts.losses import through
+from dropbench.scripts.pace import MOST_UNREACHED
 from dropbench.scripts.records import Pass
 from dropbench.scripts.seeds import Seeds
 from dropbench.scripts.shadowing import recorded
@@ -24,7 +23,8 @@ from dropbench.scripts.watcher import Watcher
 
 from .recorder import record
 from .taps_module import ModuleTaps
-from .taps_optimizers import MXNET, OptimizerTaps, array, arrays_in, role_of, squash_of
+from .taps_optimizers import OptimizerTaps
+from .taps_tensors import MXNET, array, arrays_in, backward_pass, dropout_call, norm_calls, squash_of, weight_of
 
 LOSSES = {
     losses.SoftmaxCrossEntropyLoss: "cross_entropy",
@@ -47,7 +47,7 @@ class Taps:
         patches.before(gluon.Parameter, "__init__", lambda *_, **__: watcher.weights_made())
         patches.around(gluon.nn.Dropout, "__init__", self._dropout_made)
         for name in ("_load_init", "set_data"):
-            patches.before(gluon.Parameter, name, lambda parameter, *_, **__: watcher.loaded.set(parameter, True))
+            patches.before(gluon.Parameter, name, lambda parameter, *_, **__: watcher.known.loaded.set(parameter, True))
         patches.set(register, "_imperative_invoke", partial(self._invoke, register._imperative_invoke))
         for name in ("reshape", "__getitem__", "detach", "as_in_context"):  # these are no operators
             patches.before(nd.NDArray, name, self._viewed)
@@ -59,31 +59,28 @@ class Taps:
 
     def _dropout_made(self, original: Callable, layer: gluon.nn.Dropout, /, *args: Any, **kwargs: Any) -> None:
         original(layer, *args, **kwargs)
-        if not self.watcher.inside:
-            self.watcher.modes.dropout_made("mxnet", layer, float(layer._rate))
+        self.watcher.dropout_made("mxnet", layer, float(layer._rate))
 
     def _call(self, original: Callable, block: gluon.Block, /, *args: Any) -> Any:
         watcher = self.watcher
-        if (watcher.is_busy and watcher.current is None) or not (inputs := arrays_in(args)):
+        if watcher.looks_away or not (inputs := arrays_in(args)):
             return original(block, *args)
         if watcher.current is not None:
             return self._inner(original, block, args)
         if (has_weights := self.has_weights.get(block)) is None:
             has_weights = self.has_weights.set(block, bool(block.collect_params().keys()))
         if not has_weights:
-            if isinstance(block, gluon.nn.Dropout):
-                watcher.modes.dropout_called("mxnet", None, DropoutCall(places.Place(), block._rate), block)
-            elif type(block) in LOSSES and watcher.is_close:
+            watcher.modes.layer_called(block)
+            if type(block) in LOSSES and watcher.is_close:
                 self._loss(block, inputs)
             return original(block, *args)
-        site = watcher.site(MXNET, block, autograd.is_training(), autograd.is_recording())
+        site = watcher.known.site(MXNET, block, autograd.is_training(), autograd.is_recording())
         made = watcher.begin(site, inputs[0])
         with watcher.within():
-            result = (
-                self._closely(made, partial(self._inner, original, block, args), block, args)
-                if made and made.close
-                else original(block, *args)
-            )
+            if made and made.close:
+                result = self._closely(made, partial(self._inner, original, block, args), block, args)
+            else:
+                result = original(block, *args)
         if not made:
             return result
         heads = watcher.end(made, arrays_in(result))
@@ -97,7 +94,7 @@ class Taps:
 
     def _closely(self, made: Pass, call: Callable, model: gluon.Block, args: tuple) -> Any:
         for block in _blocks(model):
-            if isinstance(block, gluon.nn.Dropout) and block._rate and not self.watcher.from_the_start:
+            if isinstance(block, gluon.nn.Dropout) and block._rate and not self.watcher.known.from_the_start:
                 self.watcher.modes.dropout_found(block, block.name, made.site)
         self.blocks = []
         with _as_operators(model, args):
@@ -114,18 +111,13 @@ class Taps:
             self.blocks.pop()
         if isinstance(block, gluon.SymbolBlock):
             made.learner.opaque = True
-        made.weights |= dict(self._own_weights(block))
+        made.weights |= self._own_weights(block)
         return result
 
-    def _own_weights(self, block: gluon.Block) -> list[tuple[Weight, gluon.Parameter]]:
-        found = []
-        for parameter in block.params.values():
-            if parameter._differentiable and parameter.shape:
-                role = "other" if isinstance(block, gluon.nn.Embedding) else role_of(parameter.name, parameter.shape)
-                weight = self.watcher.weight(parameter, block, partial(Weight, parameter.name, role, parameter.shape))
-                weight.trainable, weight.shape = parameter.grad_req != "null", parameter.shape
-                found.append((weight, parameter))
-        return found
+    def _own_weights(self, block: gluon.Block) -> dict[Weight, gluon.Parameter]:
+        own = [each for each in block.params.values() if each._differentiable and each.shape]
+        embeds = isinstance(block, gluon.nn.Embedding)
+        return {weight_of(self.watcher, each, block, each.name, each.shape, embeds): each for each in own}
 
     def _viewed(self, given: nd.NDArray, /, *_: Any, **__: Any) -> None:
         if self.watcher.current is not None:
@@ -146,18 +138,14 @@ class Taps:
             return
         if name == "dropout":
             layer = self.blocks[-1] if isinstance(self.blocks[-1], gluon.nn.Dropout) else None
-            place = places.here() if layer is None else watcher.place_of(layer)
+            call = dropout_call(watcher.known.place_of(layer), settings, inputs[0], result)
             block = next((each for each in reversed(self.blocks[1:]) if each.collect_params().keys()), None)
-            call = DropoutCall(place, float(settings.get("p", 0.5)), array(inputs[0]), array(result))
-            call.shared = tuple(np.ravel(ast.literal_eval(settings.get("axes", "()"))).astype(int).tolist())
-            call.neighbours = [
-                w for part in (_blocks(block) if block is not None else ()) for w, _ in self._own_weights(part)
-            ]
+            if block is not None:
+                call.neighbours = [weight for part in _blocks(block) for weight in self._own_weights(part)]
             call.unused = result if type(result) is nd.NDArray else None
             watcher.modes.dropout_called("mxnet", made, call, layer)
-        elif name in ("batchnorm", "batch_norm") and settings.get("use_global_stats") != "True":
-            place = watcher.place_of(self.blocks[-1])
-            made.norms.append(NormCall(place, autograd.is_training(), float(settings.get("momentum", 0.9))))
+        elif name in ("batchnorm", "batch_norm"):
+            made.norms += norm_calls(watcher.known.place_of(self.blocks[-1]), settings, autograd.is_training())
 
     def _loss(self, loss: losses.Loss, inputs: list) -> None:
         wants: Any = "scores" if LOSSES[type(loss)] in ("cross_entropy", "binary") else "values"
@@ -173,20 +161,17 @@ class Taps:
         watcher = self.watcher
         if watcher.is_busy:
             return original(losses, *args, **kwargs)
-        weights = {weight: live for weight, live in watcher.backward_begins().items() if live.grad_req != "null"}
-        held = {weight: array(live.list_grad()[0]) for weight, live in weights.items() if live.grad_req == "add"}
-        with watcher.within():
-            original(losses, *args, **kwargs)
-        for made in watcher.pending[-64:]:
-            if made.handles is None and made.site.learns and made is watcher.pending[-1]:
-                watcher.reach(made)
-            for head, probe in made.handles or ():
-                if probe._fresh_grad:
-                    probe._fresh_grad = False
-                    head.delta = through(head.squash, head.output.astype(float), array(probe.grad))
+        with backward_pass(watcher, unreduced=watcher.pace.wants_update and arrays_in(losses)[0].size > 1):
+            with watcher.within():
+                original(losses, *args, **kwargs)
+            for made in watcher.pending[-MOST_UNREACHED:]:
+                if made.handles is None and made.site.learns and made is watcher.pending[-1]:
                     watcher.reach(made)
-        now = {weight: array(live.list_grad()[0]) for weight, live in weights.items()}
-        watcher.backward_ended(now, held, bool(now) and arrays_in(losses)[0].size > 1)
+                for head, probe in made.handles or ():
+                    if probe._fresh_grad:
+                        probe._fresh_grad = False
+                        head.delta = through(head.squash, head.output.astype(float), array(probe.grad))
+                        watcher.reach(made)
 
     def _loader(self, original: Callable, loader: gluon.data.DataLoader) -> Iterator:
         sampler: Any = getattr(loader._batch_sampler, "_sampler", None)
@@ -209,7 +194,7 @@ class Taps:
             batch = original(iterator)
         except StopIteration:
             if self.spent.get(iterator):
-                self.watcher.spent_sources[source] = places.here()
+                self.watcher.known.spent_sources[source] = places.here()
             self.spent.set(iterator, True)
             raise
         self.spent.set(iterator, False)

@@ -1,6 +1,5 @@
 """MXNet's Module, for the watcher. In a shadowed step, a twin of its executor runs, which shows each layer's value."""
 
-import ast
 import json
 import sys
 from collections.abc import Callable
@@ -10,20 +9,19 @@ from functools import partial
 from typing import Any
 
 import mxnet as mx
-import numpy as np
 from mxnet import autograd, nd, sym
 from mxnet.module.executor_group import DataParallelExecutorGroup as Group
 from mxnet.symbol import register
 
 from dropbench.execution.patches import Patches
 from dropbench.porting.portable import Recording
-from dropbench.scripts.events import Batch, DropoutCall, Head, Known, LossCall, NormCall, Weight
+from dropbench.scripts.events import Batch, Head, Known, LossCall
 from dropbench.scripts.records import Pass
 from dropbench.scripts.shadowing import recorded
 from dropbench.scripts.watcher import Watcher
 
 from .recorder import record_symbol
-from .taps_optimizers import MXNET, array, arrays_in, role_of, squash_of
+from .taps_tensors import MXNET, array, arrays_in, backward_pass, dropout_call, norm_calls, squash_of, weight_of
 
 HEADS = {
     "SoftmaxOutput": ("cross_entropy", "softmax"),
@@ -85,9 +83,8 @@ class Twin:
         inputs = {name: arrays[name] for name in group.data_names}
         found = record_symbol(group.symbol, inputs, arrays, internals, training, group.fixed_param_names)
         live = {name: Argument(each, None, "null") for name, each in self.real.aux_dict.items()} | parameters
-        return found._replace(
-            parameters={name: each._replace(live=live[each.live]) for name, each in found.parameters.items()}
-        )
+        own = {name: each._replace(live=live[each.live]) for name, each in found.parameters.items()}
+        return found._replace(parameters=own)
 
 
 def _inputs(node: sym.Symbol) -> list[sym.Symbol]:
@@ -116,11 +113,9 @@ class ModuleTaps:
             self.nodes[symbol.name] = node
             self.watcher.layer_made(node)
             if operator == "FullyConnected":
-                self.watcher.modes.weights_made()
+                self.watcher.weights_made()
             elif operator == "Dropout":
-                self.watcher.modes.dropout_made(
-                    "mxnet", node, float(dict(zip(keys, values, strict=True)).get("p", 0.5))
-                )
+                self.watcher.dropout_made("mxnet", node, float(dict(zip(keys, values, strict=True)).get("p", 0.5)))
         return symbol
 
     def _fit(self, original: Callable, module: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -132,7 +127,7 @@ class ModuleTaps:
             self.fitting = False
 
     def updated(self, module: Any) -> None:
-        learner = self.watcher.models.get(module._exec_group)
+        learner = self.watcher.known.models.get(module._exec_group)
         if self.fitting and learner and self.watcher.is_over(learner):
             raise FitIsOver
 
@@ -153,7 +148,7 @@ class ModuleTaps:
             return original(group, data_batch, is_train)
         training = bool(group.for_training if is_train is None else is_train)
         watcher.batch = (watcher.batch or Batch([]))._replace(items=arrays_in([data_batch.data, data_batch.label]))
-        made = watcher.begin(watcher.site(MXNET, group, training, training), data_batch.data[0])
+        made = watcher.begin(watcher.known.site(MXNET, group, training, training), data_batch.data[0])
         twin = Twin(group) if made and made.close and len(group.execs) == 1 else None
         self.latest.set(group, (made, twin))
         with watcher.within(), Patches() as patches:
@@ -165,12 +160,8 @@ class ModuleTaps:
                     self._read(made, group, twin)
             if made and twin:
                 watcher.current = None
-                recorded(
-                    made,
-                    lambda: None,
-                    lambda _: twin.recording(group, self.parameters(group), training),
-                    watcher.findings,
-                )
+                parameters = self.parameters(group)
+                recorded(made, lambda: None, lambda _: twin.recording(group, parameters, training), watcher.findings)
         if made:
             heads = watcher.end(made, group.get_outputs())
             if twin and training:
@@ -180,28 +171,26 @@ class ModuleTaps:
     def _read(self, made: Pass, group: Group, twin: Twin | None) -> None:
         watcher, parameters = self.watcher, self.parameters(group)
         made.learner.opaque = twin is None
-        for node, operator, output, given in twin.values() if twin else ():
-            own, settings = self.nodes.get(node.name, made), node.list_attr()
+
+        def take_weight(name: str, layer: Any, embeds: bool = False) -> None:
+            live = parameters[name]
+            made.weights[weight_of(watcher, live, layer, name, live.data.shape, embeds)] = live
+
+        if twin is None:
+            for name in parameters:
+                take_weight(name, None)
+            return
+        for node, operator, output, given in twin.values():
+            layer, settings = self.nodes.get(node.name), node.list_attr()
             for name in (each.name for each in _inputs(node) if each.name in parameters):
-                live = parameters[name]
-                role = "other" if operator == "Embedding" else role_of(name, live.data.shape)
-                weight = watcher.weight(live, own, partial(Weight, name, role, live.data.shape))
-                weight.trainable, made.weights[weight] = live.grad_req != "null", live
-            watcher.operation(
-                MXNET, HEADS[operator][1] if operator in HEADS else squash_of(operator, settings), [given], output
-            )
+                take_weight(name, layer, operator == "Embedding")
+            squash = HEADS[operator][1] if operator in HEADS else squash_of(operator, settings)
+            watcher.operation(MXNET, squash, [given], output)
             if operator == "Dropout":
-                call = DropoutCall(watcher.place_of(own), float(settings.get("p", 0.5)), array(given), array(output))
-                call.shared = tuple(np.ravel(ast.literal_eval(settings.get("axes", "()"))).astype(int).tolist())
-                watcher.modes.dropout_called("mxnet", made, call, own)
-            elif operator == "BatchNorm" and settings.get("use_global_stats") not in ("True", "1"):
-                made.norms.append(
-                    NormCall(watcher.place_of(own), made.site.training, float(settings.get("momentum", 0.9)))
-                )
-        for name, live in {} if twin else parameters.items():
-            made.weights[
-                watcher.weight(live, made, partial(Weight, name, role_of(name, live.data.shape), live.data.shape))
-            ] = live
+                call = dropout_call(watcher.known.place_of(layer), settings, given, output)
+                watcher.modes.dropout_called("mxnet", made, call, layer or node)  # a loaded symbol has no layer
+            elif operator == "BatchNorm":
+                made.norms += norm_calls(watcher.known.place_of(layer), settings, made.site.training)
 
     def _read_losses(self, heads: list[Head], group: Group, twin: Twin) -> None:
         """An output operator is its own loss. Run alone, it shows the gradient that it will give."""
@@ -215,7 +204,7 @@ class ModuleTaps:
                     alone = getattr(nd, operator)(scores, label, **settings)
                 alone.backward()
                 head.delta = array(scores.grad).reshape(head.scores.shape)
-                place = self.watcher.place_of(self.nodes.get(node.name, twin))
+                place = self.watcher.known.place_of(self.nodes.get(node.name))
                 self.watcher.loss_called(LossCall(place, HEADS[operator][0], "scores", head.output, array(label)))
 
     def _backward(self, original: Callable, group: Group, /, out_grads: Any = None) -> None:
@@ -224,13 +213,9 @@ class ModuleTaps:
             return original(group, out_grads)
         made, twin = self.latest.get(group) or (None, None)
         self.latest.set(group, (made, None))
-        weights = {weight: live for weight, live in watcher.backward_begins().items() if live.grad_req != "null"}
-        held = {weight: array(live.gradient) for weight, live in weights.items() if live.grad_req == "add"}
-        with Patches() as patches:
+        with backward_pass(watcher, unreduced=True), Patches() as patches:
             if twin:
                 patches.set(twin.real, "backward", lambda out_grads: twin.executor.backward(out_grads))
             original(group, out_grads)
-        if made:
-            watcher.reach(made)
-        now = {weight: array(live.gradient) for weight, live in weights.items()}
-        watcher.backward_ended(now, held, unreduced=True)
+            if made:
+                watcher.reach(made)

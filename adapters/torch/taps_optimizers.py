@@ -12,9 +12,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from dropbench.execution.patches import Patches
 from dropbench.network.optimizers import Rule
 from dropbench.scripts import places
-from dropbench.scripts.events import Change, Clip, Framework, Known, sample
+from dropbench.scripts.events import Change, Clip, Known, sample
 from dropbench.scripts.records import Scheduler
 from dropbench.scripts.watcher import Watcher
+
+from .taps_tensors import array
 
 STATES = {
     "momentum_buffer": "velocity",
@@ -44,14 +46,16 @@ def rule_of(optimizer: torch.optim.Optimizer, group: dict) -> Rule:
 
 
 class OptimizerTaps:
-    def __init__(self, watcher: Watcher, patches: Patches, framework: Framework, rest: Callable[[], None]) -> None:
-        self.watcher, self.array, self.rest = watcher, framework.array, rest
+    def __init__(self, watcher: Watcher, patches: Patches, rest: Callable[[], None]) -> None:
+        self.watcher, self.rest = watcher, rest
         self.stepping: Any = None
         self.changes: list[Change] | None = None
         self.schedulers: Known[Scheduler] = Known()
         for hook in (register_optimizer_step_pre_hook(self._before), register_optimizer_step_post_hook(self._after)):
             patches.at_end(hook.remove)
-        patches.before(torch.optim.Optimizer, "__init__", lambda optimizer, *_, **__: watcher.optimizer(optimizer))
+        patches.before(
+            torch.optim.Optimizer, "__init__", lambda optimizer, *_, **__: watcher.known.optimizer(optimizer)
+        )
         for kind in vars(lr_scheduler).values():
             if isinstance(kind, type) and issubclass(kind, lr_scheduler.LRScheduler) and "step" in vars(kind):
                 patches.around(kind, "step", self._scheduled)
@@ -66,8 +70,8 @@ class OptimizerTaps:
         """A scheduler steps once as it is made."""
         if (known := self.schedulers.get(scheduler)) is None:
             length = getattr(scheduler, "T_max", getattr(scheduler, "total_steps", None))
-            known = Scheduler(places.here(), self.watcher.optimizer(scheduler.optimizer), length)
-            self.watcher.schedulers.append(self.schedulers.set(scheduler, known))
+            known = Scheduler(places.here(), self.watcher.known.optimizer(scheduler.optimizer), length)
+            self.watcher.known.schedulers.append(self.schedulers.set(scheduler, known))
         if not getattr(scheduler, "_is_initial", False) and known.optimizer.updates:
             known.steps += 1
             if known.steps == 1:
@@ -94,21 +98,17 @@ class OptimizerTaps:
     def _read(self, optimizer: torch.optim.Optimizer) -> None:
         if self.watcher.update_begins(optimizer):
             with self.watcher.guarded():
-                self.changes = [
-                    change for group in optimizer.param_groups for change in self._changes(optimizer, group)
-                ]
+                self.changes = [each for group in optimizer.param_groups for each in self._changes(optimizer, group)]
 
     def _changes(self, optimizer: torch.optim.Optimizer, group: dict) -> list[Change]:
         rule, changes = rule_of(optimizer, group), []
         for live in group["params"]:
-            if (weight := self.watcher.weights.get(live)) and live.requires_grad:
+            if (weight := self.watcher.known.weights.get(live)) and live.requires_grad:
                 held = optimizer.state.get(live, {})
-                state = {
-                    STATES[k]: sample(self.array(v)) for k, v in held.items() if k in STATES and isinstance(v, Tensor)
-                }
-                earlier, before = int(held.get("step", 0)), sample(self.array(live))
+                state = {STATES[k]: sample(array(v)) for k, v in held.items() if k in STATES and isinstance(v, Tensor)}
+                earlier, before = int(held.get("step", 0)), sample(array(live))
                 rate = float(group.get("lr") or 0) / (1 + earlier * group.get("lr_decay", 0))
-                gradient = None if live.grad is None else sample(self.array(live.grad))
+                gradient = None if live.grad is None else sample(array(live.grad))
                 changes.append(Change(weight, live, rule, rate, earlier, before, gradient, state, before))
         return changes
 
@@ -117,11 +117,7 @@ class OptimizerTaps:
             return
         self.stepping, changes, groups = None, self.changes, optimizer.param_groups
         if changes is not None:
-            changes = [change._replace(after=sample(self.array(change.live))) for change in changes]
+            changes = [change._replace(after=sample(array(change.live))) for change in changes]
         self.changes = None
-        self.watcher.update_ended(
-            optimizer,
-            lambda: float(groups[0].get("lr") or 0),
-            lambda: (p for g in groups for p in g["params"]),
-            changes,
-        )
+        weights = (live for group in groups for live in group["params"])
+        self.watcher.update_ended(optimizer, lambda: float(groups[0].get("lr") or 0), weights, changes)

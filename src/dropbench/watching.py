@@ -46,15 +46,13 @@ def _tap(watcher: Watcher, patches: Patches, seeds: Seeds, framework: str) -> No
         from dropbench.adapters.mxnet.taps import Taps as MXNetTaps
 
         MXNetTaps(watcher, patches, seeds)
-    elif sys.modules["keras"].backend.backend() == "tensorflow" and not sys.modules["keras"].__version__.startswith(
-        "2"
-    ):
+    elif (keras := sys.modules["keras"]).backend.backend() == "tensorflow" and not keras.__version__.startswith("2"):
         from dropbench.adapters.keras.taps import Taps as KerasTaps
 
         KerasTaps(watcher, patches, seeds)
 
 
-def tapped(watcher: Watcher, patches: Patches) -> Seeds:
+def _tapped(watcher: Watcher, patches: Patches) -> Seeds:
     """Each framework is tapped once the program has imported it, under the settings that it chose."""
     seeds = Seeds(watcher, patches)
     patches.once_imported(("torch", "keras", "mxnet"), partial(_tap, watcher, patches, seeds))
@@ -76,9 +74,10 @@ def watch(
         stack.callback(WATCHING.release)
         results, finish = stack.enter_context(unfinished_results(os.path.basename(places.here().file), options))
         watcher, is_whole, failure = Watcher(steps, monte_carlo), False, None
+        patches = stack.enter_context(Patches())
+        seeds = _tapped(watcher, patches)
         try:
-            with Patches() as patches:
-                seeds = tapped(watcher, patches)
+            with patches:  # they are taken back before the conclusion
                 yield results
             is_whole = True
         except Ended:
@@ -104,13 +103,13 @@ def _failure(error: BaseException) -> tuple[str, Place]:
 
 
 def run_watched(order: Order, watcher: Watcher) -> Watched:
-    watcher.from_the_start, is_whole, failure = True, False, None
+    watcher.known.from_the_start, is_whole, failure = True, False, None
     loops = program.Loops() if order.steps else None
     if loops:
         watcher.end_loops = loops.end_training_of
     with redirected(order.saved, [order.scratch]), Patches() as patches:
         patches.set(tempfile, "tempdir", order.scratch)
-        seeds = tapped(watcher, patches)
+        seeds = _tapped(watcher, patches)
         try:
             program.run(order.script, order.arguments, patches, loops)
             is_whole = True

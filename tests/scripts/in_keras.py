@@ -111,6 +111,15 @@ UNKNOWN = {
     "loss": Case(fit(*VALUES, SOFTMAX, "1", LOSS, '"log_cosh"'), gaps=("loss",)),
 }
 MISTAKEN = {
+    "function unseeded": Case(
+        fit(
+            *SUBCLASS,
+            *("layers.Dropout(0.4)", "lambda x, training: tf.nn.dropout(x, 0.4) if training else x"),
+            *("keras.utils.set_random_seed", "np.random.seed"),
+        ),
+        "seed_misses_masks",
+        "np.random.seed",
+    ),
     "forced on": Case(fit(*SUBCLASS, "training=training", "training=True"), "dropout_always_on", "Dropout(0.4)"),
     "scored in training mode": Case(
         tape("model(x_test)", "model(x_test, training=True)"), "dropout_on_at_inference", "scores ="

@@ -2,11 +2,12 @@
 
 import hashlib
 import os
+import re
 import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from dropbench.errors import UsageError
@@ -18,6 +19,8 @@ from dropbench.scripts.comparison import compared
 from dropbench.scripts.launch import ScriptOptions, watch_script
 from dropbench.scripts.recipe import Watched
 from dropbench.scripts.wording import recipe_table
+
+ARGUMENT = re.compile(r"([^=/]*=)?(.*)", re.DOTALL)  # its name, if it has one, and its value
 
 
 def verify_script(*scripts: Any, full: bool = False, **given: Any) -> Results:
@@ -73,14 +76,13 @@ def unfinished_results(label: str, options: ScriptOptions) -> Iterator[tuple[Res
 
 
 def _without_folders(argument: Any) -> str:
-    """An argument may be a path or an address."""
-    flag, equals, value = str(argument).rpartition("=")
-    is_private = "://" in str(argument) or value.startswith(("/", "~"))
-    return (
-        (flag + equals if flag.startswith("-") else "") + value.rstrip("/").rpartition("/")[2]
-        if is_private
-        else str(argument)
-    )
+    """An argument may be a path, or an address with a password or a token in it."""
+    name, value = ARGUMENT.findall(str(argument))[0]
+    if "://" in value:
+        value = re.split("[?#]", value.partition("://")[2])[0].partition("/")[2]
+    elif not value.startswith(("/", "~")):
+        return name + value
+    return name + PurePosixPath(value).name
 
 
 def manifest_for(command: str, labels: list[str]) -> store.Manifest:
@@ -104,17 +106,15 @@ def _watch(script: Path, folder: Path, options: ScriptOptions, keep_rows: bool) 
     with suppress(OSError):
         saved.rmdir()
         return watched
-    return watched.replace(
-        notes=[*watched.notes, f"What {script.name} saved is in the result folder, under {saved.name}."]
-    )
+    note = f"What {script.name} saved is in the result folder, under {saved.name}."
+    return watched.replace(notes=[*watched.notes, note])
 
 
 def finish(folder: Path, manifest: store.Manifest, found: list[Watched]) -> Results:
     jobs, outcomes = [], []
     for job, watched in zip(manifest.jobs, found, strict=False):
-        jobs.append(
-            job.replace(framework=watched.recipes[0].framework if watched.recipes else next(iter(watched.versions), ""))
-        )
+        framework = watched.recipes[0].framework if watched.recipes else next(iter(watched.versions), "")
+        jobs.append(job.replace(framework=framework))
         outcomes.append({"checks": watched.checks, "recipe": recipe_table(job.experiment, watched.recipes)})
     notes = [note for watched in found for note in watched.notes]
     if len(found) > 1:

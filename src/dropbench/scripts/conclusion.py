@@ -1,19 +1,16 @@
-"""The checks that need the whole run, and each model's recipe."""
+"""The checks that need the whole run."""
 
 import platform
 import sys
-from typing import Any
 
-import numpy as np
-
-from dropbench.scripts import data, epochs, rows, shadowing
+from dropbench.scripts import data, epochs, shadowing
 from dropbench.scripts.data import Overlap
+from dropbench.scripts.describing import recipe_of, rows_of
 from dropbench.scripts.epochs import Batches
 from dropbench.scripts.events import Weight
-from dropbench.scripts.losses import Loss
-from dropbench.scripts.mistakes import Findings
+from dropbench.scripts.loss_checks import check_arguments
 from dropbench.scripts.places import Place
-from dropbench.scripts.recipe import DropoutUse, Recipe, Rows, Spread, Watched, WeightUse
+from dropbench.scripts.recipe import Recipe, Watched
 from dropbench.scripts.records import Learner, Site
 from dropbench.scripts.seeds import Seeds
 from dropbench.scripts.watcher import Watcher
@@ -26,21 +23,21 @@ def conclude(watcher: Watcher, seeds: Seeds, is_whole: bool, failure: tuple[str,
     """`is_whole` says that the script ran to its end. If it crashed or hung, `failure` says how."""
     findings, kept = watcher.findings, None
     recipes: list[Recipe] = []
-    trained = sorted((each for each in watcher.learners if each.updates), key=lambda each: -each.updates)
+    trained = sorted((each for each in watcher.known.learners if each.updates), key=lambda each: -each.updates)
     with watcher.guarded():
         if failure:
             for made in watcher.pending[-4:]:
-                watcher.judge.misuses(made, watcher.evidence, None)
+                check_arguments(made, watcher.evidence, findings)
         watcher.pending = [made for made in watcher.pending if is_whole or not made.site.differentiable]
         watcher.resolve([], final=True)
         if is_whole:
             _check_weights(watcher)
         for learner in trained:
-            batches, scorings = _check_learner(watcher, learner, trained, is_whole)
+            batches, scorings = _check_learner(watcher, learner, is_whole)
             if learner.shadowed and len(recipes) < MOST_RECIPES:
-                recipes.append(_recipe(learner, batches, scorings, findings))
+                recipes.append(recipe_of(learner, batches, findings))
                 if len(recipes) == 1 and learner.gathered:
-                    kept = _rows(learner, recipes[0], scorings)
+                    kept = rows_of(learner, recipes[0], scorings)
         if trained:
             watcher.modes.conclude(trained)
             seeds.conclude()
@@ -52,16 +49,16 @@ def conclude(watcher: Watcher, seeds: Seeds, is_whole: bool, failure: tuple[str,
         findings.hold("job")
     if watcher.cut:
         findings.note(f"Training was ended after {watcher.limit:,} updates, and what comes later in it is not checked.")
-    names = {learner.framework.name for learner in trained or watcher.learners}
+    names = {learner.framework.name for learner in trained or watcher.known.learners}
     versions = {name: {package: str(sys.modules[package].__version__) for package in PACKAGES[name]} for name in names}
     versions = {name: own | {"python": platform.python_version()} for name, own in versions.items()}
     return Watched(checks=findings.checks(), notes=list(findings.notes), recipes=recipes, versions=versions, rows=kept)
 
 
 def _never_trained(watcher: Watcher) -> None:
-    learning = [site for learner in watcher.learners for site in learner.sites if site.learns]
-    if learning and watcher.backward_passes > 1 and watcher.optimizers_made and not watcher.steps:
-        watcher.findings.fault("no_update", learning[0].learner.framework.name, watcher.optimizers_made)
+    learning = [site for learner in watcher.known.learners for site in learner.sites if site.learns]
+    if learning and watcher.backward_passes > 1 and watcher.known.optimizers_made and not watcher.pace.steps:
+        watcher.findings.fault("no_update", learning[0].learner.framework.name, watcher.known.optimizers_made)
     elif watcher.backward_passes:
         cause = "the script never trains in a way that can be watched: no optimizer updates a model's weights"
         watcher.findings.gap("job", cause, fix="dropbench follows a framework's own models and optimizers")
@@ -72,12 +69,12 @@ def _never_trained(watcher: Watcher) -> None:
 
 def _check_weights(watcher: Watcher) -> None:
     findings = watcher.findings
-    for learner in watcher.learners:
+    for learner in watcher.known.learners:
         wanted = [weight for weight in learner.weights if weight.trainable and not weight.loaded and weight.used > 1]
         left_out = [weight for weight in wanted if weight.rule is None]
         cut_off = [weight for weight in wanted if weight.rule and not weight.had_gradient]
         if left_out:
-            place = learner.places.get("optimizer", watcher.optimizers_made or left_out[0].place)
+            place = learner.places.get("optimizer", watcher.known.optimizers_made or left_out[0].place)
             findings.fault("weights_not_in_optimizer", learner.framework.name, place, names=_named(left_out))
         if cut_off and not any(weight.had_gradient for weight in learner.weights):  # it steps before the backward pass
             findings.fault("gradients_cleared_early", learner.framework.name, learner.places["optimizer"])
@@ -97,15 +94,14 @@ def _named(weights: list[Weight]) -> str:
     return f"{names}{more} (made at {weights[0].place})" if weights[0].place.line else names + more
 
 
-def _check_learner(
-    watcher: Watcher, learner: Learner, trained: list[Learner], is_whole: bool
-) -> tuple[Batches, list[Overlap]]:
+def _check_learner(watcher: Watcher, learner: Learner, is_whole: bool) -> tuple[Batches, list[Overlap]]:
     findings, batches = watcher.findings, epochs.batches_of(learner)
     epochs.check_epochs(learner, batches, findings)
-    if learner.source in watcher.spent_sources and learner.updates <= (learner.source.batches or 0):
-        findings.fault("iterator_not_reset", learner.framework.name, watcher.spent_sources[learner.source])
-    epochs.check_schedule(learner, batches, watcher.schedulers, bool(watcher.cut) or not is_whole, findings)
-    copies = [each for each in watcher.learners if not each.updates and _original(each, watcher.learners) is learner]
+    if learner.source in watcher.known.spent_sources and learner.updates <= (learner.source.batches or 0):
+        findings.fault("iterator_not_reset", learner.framework.name, watcher.known.spent_sources[learner.source])
+    epochs.check_schedule(learner, batches, watcher.known.schedulers, bool(watcher.cut) or not is_whole, findings)
+    learners = watcher.known.learners
+    copies = [each for each in learners if not each.updates and _original(each, learners) is learner]
     sites = [site for each in (learner, *copies) for site in each.sites if _scores(site, learner)]
     for site in sites:
         watcher.modes.scored_at(site)
@@ -148,93 +144,3 @@ def _scores(site: Site, learner: Learner) -> bool:
         return True
     unseen = [each for each in data.overlaps(learner, [site]) if each.seen < each.rows / 2]
     return len(unseen) > 1 and any(each.scoring.step >= len(learner.steps) for each in unseen)
-
-
-def _recipe(learner: Learner, batches: Batches, scorings: list[Overlap], findings: Findings) -> Recipe:
-    names = learner.network.names if learner.network else {}
-    weights = [weight for weight in learner.weights if weight.first is not None]
-    rule = next(weight.rule for weight in weights if weight.rule)
-    learning = [site for site in learner.sites if site.first_update]
-    shares = [rows * share for rows, share in learner.factors if rows == batches.size]
-    places = learner.places | {"layers": weights[0].place, "init": weights[0].place}
-    if learner.source and learner.source.place.line:
-        places["batches"] = learner.source.place
-    lost = findings.has("gradients_cleared_early") or findings.has("no_backward")
-    return Recipe(
-        framework=learner.framework.name,
-        network=learner.network.model if learner.network else None,
-        weights=tuple(_use_of(weight, names.get(weight, weight.name)) for weight in weights),
-        dropouts=tuple(_dropout_use(index, learner, learning) for index in range(len(learner.dropouts))),
-        norms_in_training=not findings.has("batch_norm_off"),
-        norms_at_inference=any(norm.on for site in learner.scoring_sites[-1:] for norm in site.norms),
-        loss=_loss_of(learner),
-        scale=float(f"{np.median(shares):.3g}") if shares else None,
-        gradients="lost" if lost else "never_cleared" if findings.has("gradients_never_cleared") else "fresh",
-        rule=rule.replace(l2=0.0, weight_decay=0.0),
-        clip=learner.clip,
-        rates=tuple(learner.rates),
-        batches=batches,
-        inputs=Spread.of(np.concatenate(learner.some_rows)) if learner.some_rows else None,
-        changed_elsewhere=learner.changed_elsewhere,
-        lines={topic: str(place) for topic, place in places.items()},
-    )
-
-
-def _use_of(weight: Weight, name: str) -> WeightUse:
-    same: dict[str, Any] = {
-        key: getattr(weight, key)
-        for key in ("role", "shape", "first", "loaded", "l1", "max_norm", "max_norm_reversed", "constraint")
-    }
-    if weight.rule is None or not (weight.had_gradient or not weight.used):
-        return WeightUse(name=name, trained=False, **same)
-    same |= {"l2": weight.rule.l2 + weight.l2, "weight_decay": weight.rule.weight_decay}
-    return WeightUse(name=name, rate_share=float(f"{weight.rate_share:.4g}"), **same)
-
-
-def _dropout_use(index: int, learner: Learner, learning: list[Site]) -> DropoutUse:
-    call = learner.dropouts[index]
-
-    def on_at(sites: list[Site]) -> list[bool]:
-        return [
-            bool(each.on)
-            for site in sites
-            for each in site.dropouts
-            if (each.place, each.depth) == (call.place, call.depth)
-        ]
-
-    states = on_at(learning)
-    return DropoutUse(
-        kind=call.kind,
-        rate=float(f"{call.rate:.6g}"),
-        depth=call.depth,
-        shared=len(call.shared),
-        in_training="on" if all(states) else "first" if any(states) else "off",
-        at_inference=any(on_at(learner.scoring_sites[-1:])),
-        where=str(call.place),
-    )
-
-
-def _loss_of(learner: Learner) -> Loss | None:
-    if not learner.losses:
-        return None
-    loss = learner.loss[learner.losses.most_common(1)[0][0]]
-    if not loss.class_weights:
-        return loss
-    largest = max(loss.class_weights.values())
-    return loss.replace(
-        class_weights={k: round(weight / largest, 3) for k, weight in sorted(loss.class_weights.items())}
-    )
-
-
-def _rows(learner: Learner, recipe: Recipe, scorings: list[Overlap]) -> Rows | None:
-    if recipe.loss is None:
-        return None
-    gathered = learner.gathered[: recipe.batches.per_epoch]
-    x, y = (np.concatenate(part)[: recipe.batches.rows] for part in zip(*gathered, strict=True))
-    found = Rows(x=x, y=y, first_weights=learner.network.first_weights if learner.network else {})
-    held_out = [each for each in scorings if each.seen < each.rows / 2 and each.rows >= data.FEWEST_ROWS]
-    for each in sorted(held_out, key=lambda each: each.scoring.step or learner.updates)[::-1]:
-        scored = each.scoring.kept and rows.labelled_scoring(learner, each.site, each.scoring, recipe.loss, y)
-        if scored and scored[0].shape[1] == x.shape[1]:
-            return found.replace(scored_x=scored[0], scored_y=scored[1], scored_outputs=scored[2])
-    return found

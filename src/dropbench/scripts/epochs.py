@@ -93,16 +93,13 @@ def check_epochs(learner: Learner, batches: Batches, findings: Findings) -> None
             return
     if len(learning) != 1 or learner.furthest:
         return
-    place, loops = next(
-        ((each, loops) for each in learning[0].stack if (loops := places.loops_around(each))), (None, [])
-    )
-    if place and (line := places.ends_after_one_round(loops[0])):
+    place = next(filter(places.loops_around, learning[0].stack), None)
+    if place and (line := places.ends_after_one_round(places.loops_around(place)[0])):
         findings.fault("one_batch_per_epoch", framework, place._replace(line=line), why="the loop ends after one batch")
     elif source and (source.batches or 0) > 2 and learner.updates > 1 and "next(" not in source.place.source:
+        place = source.place if source.place.line else learning[0].place
         why = f"the loop ends after the first of {source.batches:,} batches"
-        findings.fault(
-            "one_batch_per_epoch", framework, source.place if source.place.line else learning[0].place, why=why
-        )
+        findings.fault("one_batch_per_epoch", framework, place, why=why)
 
 
 def check_schedule(
@@ -137,6 +134,6 @@ def _spent_early(rates: list[tuple[int, float]], updates: int, epochs: float) ->
     falls_in_steps = falls_at_once and first_change > 1 and last <= 0.05 * peak
     if later <= 0.0101 * peak or (falls_at_once and later <= 0.05 * peak) or falls_in_steps:
         return f"the learning rate falls from {peak:.3g} to {later:.3g} in the first half of the {updates:,} updates"
-    return (
-        f"it is over after {last_change:,} of {updates:,} updates" if last_change <= epochs + 1 and last < first else ""
-    )
+    if last_change <= epochs + 1 and last < first:
+        return f"it is over after {last_change:,} of {updates:,} updates"
+    return ""

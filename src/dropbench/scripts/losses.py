@@ -7,7 +7,8 @@ import numpy as np
 
 from dropbench.frozen import Frozen
 from dropbench.network import Array
-from dropbench.network.losses import log_softmax, one_hot
+from dropbench.network.losses import one_hot
+from dropbench.network.operations.activations import log_softmax, sigmoid
 from dropbench.scripts.events import Head, LossCall
 
 Goal = Literal["classes", "labels", "values"]  # one class for each row, several yes-or-no labels, or numbers
@@ -22,10 +23,6 @@ BINARY = ("binary", "binary_of_probabilities")
 
 def softmax(scores: Array) -> Array:
     return np.exp(log_softmax(scores))
-
-
-def sigmoid(scores: Array) -> Array:
-    return 0.5 + 0.5 * np.tanh(scores / 2)
 
 
 SQUASHES: dict[str, Callable[[Array], Array]] = {"softmax": softmax, "sigmoid": sigmoid, "log_softmax": log_softmax}
@@ -210,16 +207,13 @@ def _fit(head: Head, loss: Loss, target: Array, call: LossCall | None, weighing:
     error = np.abs(delta - factor * expected)[usable].max() / (TOLERANCE * largest + noise)
     if not error <= 1 or largest < 20 * noise:
         return None
-    found: dict = {
-        "smoothing": _smoothing_in(targets, loss.task),
-        "row_weights": weighing not in (_unweighted, _by_class),
-    }
+    has_row_weights = weighing not in (_unweighted, _by_class)
+    loss = loss.replace(smoothing=_smoothing_in(targets, loss.task), row_weights=has_row_weights)
     if weighing is _by_class:
-        found["class_weights"] = dict(
-            zip(classes_of(targets).tolist(), (weights / weights.mean()).tolist(), strict=True)
-        )
+        by_class = zip(classes_of(targets).tolist(), (weights / weights.mean()).tolist(), strict=True)
+        loss = loss.replace(class_weights=dict(by_class))
     rows_each = len(scores) / len(head.scores)  # a sequence has a loss at each of its steps
-    return Fit(loss.replace(**found), float(factor * weights.mean() * rows_each), float(error), targets)
+    return Fit(loss, float(factor * weights.mean() * rows_each), float(error), targets)
 
 
 def _is_unsaturated(scores: Array) -> Array:
@@ -251,35 +245,6 @@ def is_output(array: Array, head: Head) -> bool:
         return False
     forms = [head.output, *(squash(head.output) for squash in SQUASHES.values())]
     return any(np.allclose(array.ravel(), form.ravel(), 1e-5, 1e-6, equal_nan=True) for form in forms)
-
-
-def misuse(call: LossCall, head: Head) -> tuple[str, dict] | None:
-    """A mistake that shows in what a library's loss was given, with the figures for its cause."""
-    given, target = call.prediction, call.target
-    if call.kind in ("cross_entropy", "binary") and is_output(target, head) and not is_output(given, head):
-        return "loss_arguments_swapped", {}
-    if not is_output(given, head) or not np.isfinite(given).all():
-        return None
-    if call.broadcasts and given.size == target.size > 1 and {given.ndim, target.ndim} == {1, 2}:
-        return ("broadcast_targets", {}) if len(given) == len(target) == given.size else None
-    if call.kind == "cross_entropy" and given.ndim == 2 and given.shape[1] == 1:
-        return "softmax_over_one_unit", {}
-    in_range = given.min() >= 0 and given.max() <= 1 + 1e-5
-    if call.wants == "probabilities" and not in_range:
-        return "scores_for_probabilities", {}
-    if call.wants == "log_probabilities" and given.ndim == 2 and np.abs(np.exp(given).sum(1) - 1).max() > 0.01:
-        return "not_log_probabilities", {"given": "probabilities" if in_range else "raw scores"}
-    return None
-
-
-def squash_mistake(name: str, output: Array) -> str | None:
-    """Of a softmax that leads to the loss."""
-    if name == "sigmoid" or output.ndim != 2:
-        return None
-    shares = np.exp(output) if name == "log_softmax" else output
-    if np.allclose(shares.sum(1), 1, atol=1e-3):
-        return "softmax_over_one_unit" if shares.shape[1] == 1 else None
-    return "softmax_over_rows" if len(shares) > 1 and np.allclose(shares.sum(0), 1, atol=1e-3) else None
 
 
 def row_scores(goal: Goal, loss: Loss, scores: Array, y: Array) -> Array:

@@ -93,6 +93,7 @@ MISTAKES = {
         {
             "torch": "call torch.manual_seed",
             "keras": "call keras.utils.set_random_seed before the model is built",
+            "tensorflow": "call keras.utils.set_random_seed",  # for a dropout function, which is no layer
             "mxnet": "call mx.random.seed",
         },
     ),
@@ -298,24 +299,13 @@ class Findings:
         mistake = MISTAKES[name]
         fix = mistake.fix if isinstance(mistake.fix, str) else mistake.fix[framework]
         texts: dict = {"cause": mistake.cause.format(**figures), "fix": fix.format(**figures), "where": str(place)}
-        subject = f"mistake {len(self.faults) + 1}"
-        self.faults.setdefault(
-            (name, place), Check(check=mistake.check, status="fail", subject=subject, step=step, cause_id=name, **texts)
-        )
+        texts["subject"] = f"mistake {len(self.faults) + 1}"
+        found = Check(check=mistake.check, status="fail", step=step, cause_id=name, **texts)
+        self.faults.setdefault((name, place), found)
 
     def gap(self, check: str, cause: str, place: Place | None = None, fix: str = "") -> None:
-        subject = f"gap {len(self.gaps) + 1}"
-        self.add(
-            Check(
-                check=check,
-                status="skipped",
-                cause=cause,
-                cause_id="not_run",
-                fix=fix,
-                where=str(place or ""),
-                subject=subject,
-            )
-        )
+        texts: dict = {"cause": cause, "fix": fix, "where": str(place or ""), "subject": f"gap {len(self.gaps) + 1}"}
+        self.add(Check(check=check, status="skipped", cause_id="not_run", **texts))
 
     def failure(self, cause: str, place: Place) -> None:
         self.add(Check(check="job", status="fail", cause=cause, where=str(place)))

@@ -1,7 +1,6 @@
 """Whether dropout and batch norm are on when they should be, and whether the masks are what chance gives."""
 
 import ast
-import linecache
 import re
 from collections import defaultdict
 from collections.abc import Iterable
@@ -73,10 +72,13 @@ class Modes:
         if rate != 0.5 and (name := next(filter(KEEP.search, places.names_with_value(rate)), None)):
             self.findings.fault("keep_probability", framework, places.here(), name=name, rate=rate)
 
-    def dropout_called(self, framework: str, made: Pass | None, call: DropoutCall, layer: Any = None) -> None:
-        known = None if layer is None else self.layers.get(layer)
-        if known:
+    def layer_called(self, layer: Any) -> None:
+        if known := self.layers.get(layer):
             known.called = True
+
+    def dropout_called(self, framework: str, made: Pass | None, call: DropoutCall, layer: Any) -> None:
+        """A call of a function has no layer."""
+        self.layer_called(layer)
         if made is None or not call.rate:
             return
         if layer is None:
@@ -87,6 +89,7 @@ class Modes:
         made.dropouts.append(call)
         if call.on and call.kind == "dropout" and call.given is not None and call.output is not None:
             self._count(made, call, call.given, call.output)
+        known = self.layers.get(layer)
         if call.on and not (known.seeded if known and known.seeded is not None else framework in self.seeded):
             self.unseeded.add(framework)
         call.given = call.output = None
@@ -129,9 +132,8 @@ class Modes:
                 self.findings.fault("dropout_held_off", framework, call.place, step)
             else:
                 was_on = any(each.learns and each.training for each in learner.sites)
-                self.findings.fault(
-                    "dropout_off_after_evaluation" if was_on else "dropout_off", framework, site.place, step
-                )
+                mistake = "dropout_off_after_evaluation" if was_on else "dropout_off"
+                self.findings.fault(mistake, framework, site.place, step)
         for norm in made.norms:
             if norm.on and norm.momentum is not None and 0 < norm.momentum <= 0.2 + 1e-6:
                 self.findings.fault("batch_norm_momentum_reversed", framework, norm.place, step, momentum=norm.momentum)
@@ -200,7 +202,7 @@ def _is_optional(made: Made) -> bool:
     """Whether the code calls it under a condition, or reads its rate."""
     assigned = re.match(r"\s*(?:\w+\.)*(\w+)\s*=", made.place.source)
     name = made.name.rpartition(".")[2] or (assigned[1] if assigned else "")
-    tree = places.tree("".join(linecache.getlines(made.place.file)))
+    tree = made.place.tree
     conditions = [node for node in ast.walk(tree) if isinstance(node, ast.If | ast.IfExp)]
     inside = [part for node in conditions if "__name__" not in ast.dump(node.test) for part in ast.walk(node)]
     inside += [node.value for node in ast.walk(tree) if isinstance(node, ast.Attribute) and node.attr in ("p", "rate")]

@@ -28,6 +28,11 @@ class Place(NamedTuple):
     def source(self) -> str:
         return linecache.getline(self.file, self.line)
 
+    @property
+    def tree(self) -> ast.AST:
+        """Of its whole file."""
+        return _parsed("".join(linecache.getlines(self.file)))
+
 
 @cache
 def is_users(file: str) -> bool:
@@ -70,7 +75,7 @@ def called_from(module: str) -> bool:
 
 
 @lru_cache(maxsize=32)
-def tree(source: str) -> ast.AST:
+def _parsed(source: str) -> ast.AST:
     try:
         return ast.parse(source)
     except SyntaxError:  # a notebook's cell with magic in it
@@ -80,7 +85,7 @@ def tree(source: str) -> ast.AST:
 def loops_around(place: Place) -> list[Loop]:
     """The loops of its own function that hold a line, the innermost first."""
     loops: list[Loop] = []
-    for node in ast.walk(tree("".join(linecache.getlines(place.file)))):  # outer nodes come first
+    for node in ast.walk(place.tree):  # outer nodes come first
         if isinstance(node, Loop | ast.FunctionDef) and node.lineno <= place.line <= (node.end_lineno or 0):
             loops = [] if isinstance(node, ast.FunctionDef) else [node, *loops]
     return loops

@@ -58,6 +58,13 @@ class Learner:
     layers_shadowed: int = 0
     layers_seconds: float = 0.0
 
+    def note_rate(self, read: Callable[[], float | None]) -> None:
+        """A rate that changes at every step is noted ever less often."""
+        rates = self.rates
+        is_due = not rates or self.updates - rates[-1][0] > len(rates) // 250
+        if is_due and (rate := read()) is not None and (not rates or rate != rates[-1][1]):
+            rates.append((self.updates, rate))
+
 
 @dataclass
 class Scoring:
@@ -95,6 +102,10 @@ class Site:
     @property
     def place(self) -> Place:
         return self.stack[0] if self.stack else Place()
+
+    @property
+    def may_learn(self) -> bool:
+        return self.learns or (self.differentiable and self.unreached < 16 and not self.scorings)
 
 
 @dataclass(eq=False)

@@ -67,7 +67,7 @@ class Training:
         firsts = [self._first(index) for index in range(len(setup.first))]
         self.weights = dict(zip(setup.network.shapes, firsts, strict=True))
         self.names = [name for name in setup.network.trained if (use := self.uses[name]) and use.trained]
-        self.flat = self._joined({name: self.weights[name] for name in self.names})
+        self.flat = self._joined(self.weights)
         start = 0
         for name in self.names:
             shape = self.weights[name].shape
@@ -83,9 +83,8 @@ class Training:
             drawn = [first for _ in self.repeats]
         else:
             values = np.sort(first, axis=None)
-            drawn = [
-                np.random.default_rng([2, index, n]).permutation(values).reshape(first.shape) for n in self.repeats
-            ]
+            randoms = (np.random.default_rng([2, index, repeat]) for repeat in self.repeats)
+            drawn = [random.permutation(values).reshape(first.shape) for random in randoms]
         return np.array(drawn if self.is_stack else drawn[0], np.float32)
 
     def _joined(self, arrays: Weights) -> Array:
@@ -103,9 +102,7 @@ class Training:
             if not on:
                 others[index] = switched_off(layer)
         if not norms:
-            others |= {
-                i: layer.replace(held=True) for i, layer in enumerate(network.layers) if layer.kind == "batch_norm"
-            }
+            others |= {i: each.replace(held=True) for i, each in enumerate(network.layers) if each.kind == "batch_norm"}
         return Reference(network.swapped(others))
 
     def _batches(self) -> Iterator[Array]:
@@ -151,12 +148,8 @@ class Training:
         gradients: dict = dict(reference.backward(backwards, reference.at_heads(delta.astype(np.float32))))
         if reference.model.has("batch_norm"):
             self.weights |= reference.statistics(values, self.weights)
-        gradient = self._joined(
-            {
-                name: np.zeros_like(self.weights[name]) if gradients.get(name) is None else gradients[name]
-                for name in self.names
-            }
-        )
+        unreached = {name: np.zeros_like(self.weights[name]) for name in self.names if gradients.get(name) is None}
+        gradient = self._joined(gradients | unreached)
         if np.any(l1 := self.factors["l1"]):
             gradient += l1 * np.sign(self.flat)
         return gradient
@@ -169,9 +162,7 @@ class Training:
             return np.clip(gradient, -limit, limit)
         ends = np.cumsum([math.prod(self.setup.network.shapes[name]) for name in self.names])
         parts = np.split(gradient, ends[:-1], 1) if kind == "each_norm" else [gradient]
-        return np.concatenate(
-            [each * (limit / np.maximum(np.linalg.norm(each, axis=1, keepdims=True), limit)) for each in parts], 1
-        )
+        return np.concatenate([optimizers.max_norm(each.T, limit).T for each in parts], 1)
 
     def _update(self, gradient: Array, state: dict, rate: float, number: int) -> dict:
         gradient = self._clipped(gradient)

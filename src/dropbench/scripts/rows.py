@@ -13,7 +13,7 @@ from dropbench.scripts.records import Learner, Pass, Scoring, Site
 
 SOME_ROWS, SOME_CELLS = 512, 2_000_000  # kept to measure the data's scale
 NOTED_STEPS, MOST_NOTED_STEPS, NOTED_CELLS = 2000, 30_000, 1_000_000_000
-GATHERED_ROWS, GATHERED_CELLS, GATHERING_SECONDS = 30_000, 16_000_000, 8.0
+GATHERED_ROWS, GATHERED_CELLS = 30_000, 16_000_000
 
 
 @lru_cache(maxsize=8)
@@ -172,11 +172,5 @@ def labelled_scoring(learner: Learner, site: Site, scoring: Scoring, loss: Loss,
     if not fitting or (loss.task != "multiclass" and output.shape[1:] != y.shape[1:]):
         return None
     # Of several arrays of this length, the wrong ones score as chance does.
-    return (
-        x,
-        max(
-            fitting,
-            key=lambda each: np.nan_to_num(row_scores(GOALS[loss.task], loss, output, each).mean(), nan=-np.inf),
-        ),
-        output,
-    )
+    scores = [row_scores(GOALS[loss.task], loss, output, each).mean() for each in fitting]
+    return x, fitting[np.nan_to_num(scores, nan=-np.inf).argmax()], output

@@ -37,7 +37,7 @@ class Seeds:
             if next(iter([*args, *kwargs.values()]), None) is not None:
                 if fixes:
                     self.watcher.modes.seeded.add(fixes)
-                    self.watcher.stir()
+                    self.watcher.pace.stir()
                 if places.is_users(sys._getframe(2).f_code.co_filename):
                     self.calls[name] = Call(places.here(), read_state, read_state and read_state())
             return result
@@ -46,14 +46,14 @@ class Seeds:
 
     def conclude(self) -> None:
         findings, modes = self.watcher.findings, self.watcher.modes
-        if not self.calls or not modes.masks or not self.watcher.from_the_start:
+        if not self.calls or not modes.masks or not self.watcher.known.from_the_start:
             return
         findings.hold("seed")
+        # A generator that nothing draws from can only have been seeded for the training's sake.
+        idle = [name for name, call in self.calls.items() if call.read_state is None or call.read_state() == call.state]
+        name = idle[0] if idle else list(self.calls)[-1]
         for framework in modes.unseeded:
-            for name, call in self.calls.items():
-                # A generator that nothing draws from can only have been seeded for the training's sake.
-                if call.read_state is None or call.read_state() == call.state:
-                    findings.fault("seed_misses_masks", framework, call.place, call=name)
-                    break
+            if idle:
+                findings.fault("seed_misses_masks", framework, self.calls[name].place, call=name)
             else:
-                findings.note(f"{call.place}: {name} fixes the data, but not dropout's masks.")
+                findings.note(f"{self.calls[name].place}: {name} fixes the data, but not dropout's masks.")

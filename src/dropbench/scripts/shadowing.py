@@ -39,11 +39,8 @@ class Network:
 def is_due(made: Pass, affordable: bool) -> bool:
     """Always at first, and while a check is too weak. A second step shows a penalty on weights that start at zero."""
     learner = made.learner
-    if (
-        learner.opaque
-        or made.site.unreached > MOST_PASSES
-        or sum(math.prod(w.shape) for w in learner.weights) > MOST_WEIGHTS
-    ):
+    weights = sum(math.prod(weight.shape) for weight in learner.weights)
+    if learner.opaque or made.site.unreached > MOST_PASSES or weights > MOST_WEIGHTS:
         return False
     if learner.network is None:
         return learner.shadowed < 4
@@ -94,12 +91,9 @@ def shadow(learner: Learner, backward: Backward, factor: float, findings: Findin
     started = perf_counter()
     steps = [_step(made, backward, number) for made in read]
     (model, step), made = steps[-1], read[-1]
-    names = {
-        weight: name
-        for name, own in made.recording.parameters.items()
-        for weight, live in made.weights.items()
-        if live is own.live
-    }
+    by_identity = {id(live): weight for weight, live in made.weights.items()}
+    parameters = made.recording.parameters.items()
+    names = {by_identity[id(own.live)]: name for name, own in parameters if id(own.live) in by_identity}
     if learner.network is None:
         first_weights = step.before if learner.gathering else {}
         learner.network = Network(_up_to_scores(made.recording.network.model, model), names, first_weights, {})
@@ -135,10 +129,9 @@ def _step(made: Pass, backward: Backward, number: int) -> tuple[Model, Step]:
     recording, model = made.recording, made.recording.network.model
     before, values = recording.network.weights, model.values(recording.x, recording.outputs)
     after = before | recording.statistics
-    for name in (
-        recording.statistics.keys() & recording.parameters.keys() if made.learner.framework.name == "mxnet" else ()
-    ):
-        after[name] = made.learner.framework.array(recording.parameters[name].live)  # it moves in the backward pass
+    if made.learner.framework.name == "mxnet":  # its running statistics move in the backward pass
+        for name in recording.statistics.keys() & recording.parameters.keys():
+            after[name] = made.learner.framework.array(recording.parameters[name].live)
     idle = {}
     for index, layer in enumerate(model.layers):
         given, output = values[model.sources[index][0]], values[index]
@@ -148,12 +141,9 @@ def _step(made: Pass, backward: Backward, number: int) -> tuple[Model, Step]:
             idle[index] = layer.replace(held=True)
     gradients, heads = {}, []
     for head in made.heads:
-        same = (
-            place
-            for place in reversed(range(len(model.layers)))
-            if values[place] is not None and is_same(values[place], head.scores)
-        )
-        if (place := next(same, None)) is not None and head.delta is not None:
+        same = [i for i in range(len(model.layers)) if values[i] is not None and is_same(values[i], head.scores)]
+        if same and head.delta is not None:
+            place = same[-1]
             heads.append(model.layers[place].name)
             gradients[output_of(place)] = head.delta.reshape(values[place].shape)
     last = max((model.places[name] for name in heads), default=-1)
@@ -164,10 +154,8 @@ def _step(made: Pass, backward: Backward, number: int) -> tuple[Model, Step]:
         if (gradient := whole.get(id(own.live))) is not None:
             gradients[name] = own.to_spec(gradient)
     ran = model.swapped(idle).replace(outputs=tuple(heads) or model.outputs)
-    nothing = np.empty(0)
-    return ran, Step(
-        number - 1, Batch(recording.x, nothing, nothing), before, Trace(recording.outputs, None, gradients), after
-    )
+    batch = Batch(recording.x, np.empty(0), np.empty(0))
+    return ran, Step(number - 1, batch, before, Trace(recording.outputs, None, gradients), after)
 
 
 def _up_to_scores(model: Model, ran: Model) -> Model:
@@ -189,12 +177,8 @@ def _with_other_gradients(
     found = _expected(judge, step._replace(earlier=extra))
     is_penalized = any(each.ratio > 1 and each.got.size > 3 for each in found.values())
     for weight, name in names.items():
-        if (
-            is_penalized
-            and name in found
-            and found[name].ratio > 1
-            and (fitted := _penalty(found[name], step.before[name]))
-        ):
+        is_off = is_penalized and name in found and found[name].ratio > 1
+        if is_off and (fitted := _penalty(found[name], step.before[name])):
             weight.l2, weight.l1 = (float(f"{each * factor:.3g}") for each in fitted[:2])
             extra[name] = fitted[2] + extra.get(name, 0.0)
     return step._replace(earlier=extra)
@@ -236,10 +220,8 @@ def conclude(learner: Learner, findings: Findings) -> None:
     checks = [check for judge in judges for check in judge.checks() if check.check in CHECKS]
     for check in checks:
         if check.status == "fail" and check.cause_id in (UNKNOWN.id, NOT_FINITE.id):
-            other = (
-                "the loss may have a term that dropbench does not know" if check.check == "gradients" else check.cause
-            )
-            findings.gap(check.check, f"{check.where} is not what the reference gives: {other}", place)
+            why = check.cause if check.check != "gradients" else "the loss may have a term that dropbench does not know"
+            findings.gap(check.check, f"{check.where} is not what the reference gives: {why}", place)
         elif check.status == "convention":
             findings.add(check.replace(status="pass", cause="", fix="", cause_id=""))
         elif check.cause_id != "unknown_layer":

@@ -1,8 +1,6 @@
-"""Judges one shadowed update: the gradients that went into it, the loss that they came from, and what it changed."""
+"""Judges one shadowed update: the gradients that went into it, and what it changed."""
 
-from collections import deque
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,35 +9,16 @@ from dropbench.judge.findings import Comparison
 from dropbench.network import Array
 from dropbench.network.optimizers import FORMULAS
 from dropbench.network.rounding import Rounded
-from dropbench.scripts import losses, places, rows, shadowing
-from dropbench.scripts.events import Change, Clip, Framework, Head, Live, LossCall, Weight
-from dropbench.scripts.losses import Fit
+from dropbench.scripts import places, shadowing
+from dropbench.scripts.events import Change, Clip, Live, Weight
+from dropbench.scripts.evidence import Evidence
+from dropbench.scripts.loss_checks import check_loss
 from dropbench.scripts.mistakes import Findings
 from dropbench.scripts.modes import Modes
-from dropbench.scripts.places import Place
 from dropbench.scripts.records import Backward, Learner, Optimizer, Pass
 
 Samples = dict[Weight, Array]
 LARGEST_RATE = 1.5  # on the mean gradient and with momentum counted in, above which a summed loss cannot be meant
-
-
-@dataclass
-class Evidence:
-    """What happened between the models' outputs and the update."""
-
-    calls: deque[LossCall] = field(default_factory=lambda: deque(maxlen=256))
-    operands: deque[tuple[Framework, Live]] = field(default_factory=lambda: deque(maxlen=512))
-    squashes: deque[tuple[str, Array, Array, Place]] = field(default_factory=lambda: deque(maxlen=16))
-
-    def finish(self) -> None:
-        self.calls.clear()
-        self.operands.clear()
-        self.squashes.clear()
-
-    def targets(self, head: Head) -> Iterator[Array]:
-        sizes = (head.scores.size, head.scores.size // head.scores.shape[-1])
-        fitting = {id(live): (framework, live) for framework, live in self.operands if np.prod(live.shape) in sizes}
-        return (framework.array(live) for framework, live in fitting.values())
 
 
 class Account(NamedTuple):
@@ -50,39 +29,33 @@ class Account(NamedTuple):
 
 
 class Steps:
-    def __init__(self, findings: Findings, modes: Modes) -> None:
-        self.findings, self.modes = findings, modes
+    def __init__(self, findings: Findings, modes: Modes, evidence: Evidence) -> None:
+        self.findings, self.modes, self.evidence = findings, modes, evidence
         self.clip: Clip | None = None
         self.updated_weights: list[tuple[Learner, Weight, Live, Array]] = []
 
     def update(
-        self,
-        optimizer: Optimizer,
-        changes: list[Change],
-        backwards: Iterable[Backward],
-        serial: int,
-        evidence: Evidence,
-        step: int,
+        self, optimizer: Optimizer, changes: list[Change], backwards: Iterable[Backward], serial: int, step: int
     ) -> None:
+        """`serial` is the number of the latest backward pass."""
         clip, self.clip = self.clip, None
         updated = {change.weight for change in changes}
         since = [each for each in backwards if each.serial > (optimizer.mark or 0)]
-        is_whole = (
-            len(since) == serial - optimizer.mark if optimizer.mark is not None else not any(w.rule for w in updated)
-        )
+        if optimizer.mark is None:
+            is_whole = not any(weight.rule for weight in updated)
+        else:
+            is_whole = len(since) == serial - optimizer.mark
         for weight in {weight for each in since for made in each.passes for weight in made.weights}:
             weight.used += 1
         own = [each for each in since if not updated.isdisjoint(each.fresh)]
         for weight in (weight for each in own for weight in each.fresh):
             weight.had_gradient = True
+        for learner in optimizer.learners:
+            learner.places.setdefault("optimizer", optimizer.place)
         if optimizer.learners:
-            optimizer.learners[0].places.setdefault("optimizer", optimizer.place)
-            learner = optimizer.learners[0]
-            account = Account(own[-1:])
-            if is_whole:
-                account = self._account(learner, optimizer, changes, own, bool(since), step)
-            self._judge_passes(account, changes, evidence, step)
-            self._check_rules(learner, changes, step)
+            account = self._account(optimizer, changes, own, bool(since), step) if is_whole else Account(own[-1:])
+            self._judge_passes(account, changes, step)
+            self._check_rules(optimizer.learners[0], changes, step)
         for learner in optimizer.learners:
             learner.shadowed += 1
             learner.clip = clip or learner.clip
@@ -98,14 +71,10 @@ class Steps:
         ]
 
     def _account(
-        self,
-        learner: Learner,
-        optimizer: Optimizer,
-        changes: list[Change],
-        own: list[Backward],
-        any_backward: bool,
-        step: int,
+        self, optimizer: Optimizer, changes: list[Change], own: list[Backward], any_backward: bool, step: int
     ) -> Account:
+        learner = optimizer.learners[0]
+
         def fault(name: str, **figures: int) -> None:
             self.findings.fault(name, learner.framework.name, places.here(), step, **figures)
 
@@ -127,11 +96,8 @@ class Steps:
                 return Account(own[start:], found)
         if optimizer.updates and not optimizer.was_close:
             return Account(own[-1:])
-        earlier = {
-            weight: total + weight.applied
-            for weight, total in _summed(own, applied).items()
-            if weight.applied is not None
-        }
+        summed = _summed(own, applied)
+        earlier = {weight: summed[weight] + weight.applied for weight in applied if weight.applied is not None}
         if own and earlier.keys() == applied.keys() and _relation(applied, earlier) is not None:
             fault("gradients_never_cleared")
         elif own:
@@ -139,7 +105,7 @@ class Steps:
             self.findings.gap("cleared_gradients", cause, places.here())
         return Account(own[-1:])
 
-    def _judge_passes(self, account: Account, changes: list[Change], evidence: Evidence, step: int) -> None:
+    def _judge_passes(self, account: Account, changes: list[Change], step: int) -> None:
         updated = {change.weight for change in changes}
         passes = [made for each in account.kept for made in each.passes if not updated.isdisjoint(made.weights)]
         for backward in account.kept:
@@ -147,74 +113,13 @@ class Steps:
                 if made in passes and made.weights:
                     self.modes.learned_from(made, updated, step)
                     made.site.first_update = made.site.first_update or backward.stack
-                    self._check_loss(made, evidence, step)
+                    check_loss(made, self.evidence, self.findings, step)
             for learner in dict.fromkeys(made.learner for made in backward.passes if made in passes):
                 shadowing.shadow(learner, backward, (account.factor or 1) / changes[0].divisor, self.findings, step)
         if passes and len(passes) == len(account.kept) and (fit := passes[-1].fit) and account.factor:
             share, total = fit.factor * account.factor / changes[0].divisor, sum(made.rows for made in passes)
             passes[-1].learner.factors.append((total, share))
             self._check_scale(passes[-1], share, total, account.kept[-1], changes[0], step)
-
-    def misuses(self, made: Pass, evidence: Evidence, step: int | None) -> None:
-        """Mistakes that show in what the loss was given, whether or not it could be computed."""
-        learner = made.learner
-        for head in made.heads:
-            place = self._loss_place(made, head, evidence)
-            squashes = [(head.squash, head.output)] if head.squash else []
-            squashes += [
-                (name, result) for name, given, result, _ in evidence.squashes if losses.is_same(given, head.output)
-            ]
-            for name in filter(None, (losses.squash_mistake(*each) for each in squashes)):
-                self.findings.fault(name, learner.framework.name, place, step)
-            for call in evidence.calls:
-                if found := losses.misuse(call, head):
-                    self.findings.fault(found[0], learner.framework.name, place, step, **found[1])
-
-    def _loss_place(self, made: Pass, head: Head, evidence: Evidence) -> Place:
-        own = (
-            call
-            for call in evidence.calls
-            if losses.is_output(call.prediction, head) or losses.is_output(call.target, head)
-        )
-        return next((call.place for call in own), made.site.place)
-
-    def _check_loss(self, made: Pass, evidence: Evidence, step: int) -> None:
-        learner = made.learner
-        heads = [head for head in made.heads if head.delta is not None]
-        learner.feeds |= made.feeds
-        learner.has_idle_output |= len(heads) < len(made.heads)
-        if made.feeds or not heads:
-            return
-        learner.places.setdefault("loss", self._loss_place(made, heads[0], evidence))
-        for head in heads:
-            calls = sorted(evidence.calls, key=lambda call: not losses.is_output(call.prediction, head))
-            fit = losses.identify(head, calls[:4], evidence.targets(head))
-            if fit is None or fit.loss.kind not in ("cross_entropy", "binary", "squared", "absolute", "huber"):
-                self.misuses(made, evidence, step)
-            if fit:
-                self._take_fit(made, head, fit, self._loss_place(made, head, evidence), step)
-            elif losses.is_readable(head):
-                self.findings.gap("loss", "the loss is not one that dropbench knows", learner.places["loss"])
-        if len(heads) > 1:
-            made.fit = None
-
-    def _take_fit(self, made: Pass, head: Head, fit: Fit, place: Place, step: int) -> None:
-        learner, loss = made.learner, fit.loss
-        made.fit = fit
-        rows.labelled(made, fit)
-        form = loss.replace(class_weights=None, smoothing=0.0).model_dump_json()
-        learner.losses[form] += 100 if fit.sure else 1
-        learner.loss[form] = _merged(learner.loss.get(form), loss)
-        self.findings.hold("loss", fit.error, 1.0, step=step, where=str(place))
-        framework = learner.framework.name
-        if loss.broadcast:
-            self.findings.fault("broadcast_targets", framework, place, step)
-        elif (squash := loss.squash or head.squash_before) and loss.kind in ("cross_entropy", "binary"):
-            own = "softmax" if loss.kind == "cross_entropy" else "sigmoid"
-            self.findings.fault("squashed_twice", framework, place, step, squash=squash, own=own)
-        elif loss.kind == "negative_score":
-            given = "probabilities" if loss.squash else "raw scores"
-            self.findings.fault("not_log_probabilities", framework, place, step, given=given)
 
     def _check_scale(self, made: Pass, share: float, total: int, backward: Backward, change: Change, step: int) -> None:
         """`share` is each row's weight in the gradient that the optimizer's rule gets."""
@@ -254,9 +159,8 @@ class Steps:
                 self.findings.fault("diverged", framework, places.here(), step)
                 return
             if rule.kind not in FORMULAS or change.before.dtype.itemsize < 4:
-                self.findings.gap(
-                    "updates", f"dropbench has no formula for {rule.kind}", learner.places.get("optimizer")
-                )
+                unknown = f"{rule.kind} in half precision" if rule.kind in FORMULAS else rule.kind
+                self.findings.gap("updates", f"dropbench has no formula for {unknown}", learner.places["optimizer"])
                 continue
             state = {name: Rounded(values) for name, values in change.state.items()}
             given = Rounded(change.before), Rounded(change.gradient) + 0.0, state, change.rate, change.earlier
@@ -274,10 +178,8 @@ class Steps:
         for owner, weight, live, old in updated:
             if owner is not learner or np.array_equal(old, new := learner.framework.array(live), equal_nan=True):
                 continue
-            by_unit = [
-                np.moveaxis(each, weight.units_axis, 0).reshape(each.shape[weight.units_axis], -1)
-                for each in (old, new)
-            ]
+            axis = weight.units_axis
+            by_unit = [np.moveaxis(each, axis, 0).reshape(each.shape[axis], -1) for each in (old, new)]
             if limit := _norm_limit(*by_unit):
                 weight.max_norm = limit
             elif old.ndim == 2 and (limit := _norm_limit(*(each.T for each in by_unit))):
@@ -322,14 +224,3 @@ def _norm_limit(old: Array, new: Array) -> float | None:
     if lengths.max() > limit * (1 + 1e-5) and np.allclose(new, old * np.minimum(1, limit / lengths), 1e-4, 1e-8):
         return float(f"{limit:.4g}")
     return None
-
-
-def _merged(old: losses.Loss | None, new: losses.Loss) -> losses.Loss:
-    """Each batch shows the weights of its own classes, up to a factor."""
-    if old is None or not old.class_weights:
-        return new
-    shared = [label for label, weight in (new.class_weights or {}).items() if weight and label in old.class_weights]
-    if not shared or not new.class_weights:
-        return old
-    factor = old.class_weights[shared[0]] / new.class_weights[shared[0]]
-    return new.replace(class_weights={k: factor * w for k, w in new.class_weights.items()} | old.class_weights)
