@@ -18,6 +18,7 @@ FIRST_OF_EACH_KIND = [
     *(case for own in FRAMEWORKS.values() for case in list(own.SOUND.values())[:3]),
     in_mxnet.SOUND["module"],
     in_keras.MISTAKEN["function unseeded"],
+    in_torch.MISTAKEN["two models step first"],
     *in_torch.UNKNOWN.values(),
 ]
 
@@ -39,6 +40,7 @@ def test_a_script_gets_its_verdict(framework, case, inside, thorough):
     failed, unproven = ([check for check in checks if check.status == status] for status in ("fail", "skipped"))
     said = "\n".join(f"{check.check}: {check.cause} ({check.where})" for check in failed + unproven)
     assert {check.cause_id for check in failed} == ({case.cause} if case.cause else set()), said
+    assert "could not follow" not in said
     if case.cause:
         assert failed[0].fix
         assert case.line in case.text.splitlines()[int(failed[0].where.removeprefix("train.py, line ")) - 1], said

@@ -8,9 +8,7 @@ import pandas as pd
 import pytest
 from scripts.pairs import EQUAL, PAIRS, TORCH
 
-from dropbench.execution import store
-from dropbench.scripts.commands import finish, manifest_for
-from scripts import edited, in_keras, in_torch, watched
+from scripts import edited, in_keras, in_torch, reported, watched
 
 
 @pytest.fixture(scope="module")
@@ -20,12 +18,7 @@ def watch(inside):
 
 @pytest.fixture
 def compare(watch, tmp_path):
-    def run(a, b):
-        manifest = manifest_for("dropbench compare a.py b.py", ["a.py", "b.py"])
-        store.begin(tmp_path, manifest, True, {})
-        return finish(tmp_path, manifest, [watch(*a), watch(*b)])
-
-    return run
+    return lambda a, b: reported(tmp_path, {"a.py": watch(*a), "b.py": watch(*b)})
 
 
 @pytest.mark.parametrize("name", PAIRS)

@@ -35,8 +35,8 @@ def test_an_effect_that_exceeds_the_gap_is_accounted_for():
         "Retrained 10 times, the two recipes score 94.0% and 65.4% on average: the second is 29 points lower.",
         "In retraining, the difference in dropout rate alone costs 38 points (29 to 47).",
         "In retraining, the difference in first weights alone costs 1.3 points (0.2 to 2.3).",
-        "No effect can be told from chance for Adam's ε.",
         "The intervals hold together at 95%.",
+        "No effect can be told from chance for Adam's ε.",
         "One by one, the effects add up to a score 40 points lower, but all at once it is 29 points lower: "
         "the differences act on one another.",
     ]

@@ -5,6 +5,8 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from dropbench.execution import store
+from dropbench.scripts.commands import finish, manifest_for
 from dropbench.scripts.launch import Order
 from dropbench.scripts.watcher import Watcher
 from dropbench.watching import run_watched
@@ -48,3 +50,10 @@ def watched(text, steps=None, monte_carlo=False, keep_rows=False):
         found = run_watched(order, Watcher(steps, monte_carlo, keep_rows))
         os.chdir(Path(folder).parent)
     return found
+
+
+def reported(folder, found):
+    """The results of `verify` or `compare`, from what was found in each script, by its name."""
+    manifest = manifest_for(f"dropbench {'compare' if len(found) > 1 else 'verify'} {' '.join(found)}", list(found))
+    store.begin(folder, manifest, True, {})
+    return finish(folder, manifest, list(found.values()))

@@ -185,6 +185,15 @@ UNKNOWN = {
     "optimizer": Case(loop(OPTIMIZER, "torch.optim.Rprop(model.parameters())"), gaps=("updates",)),
 }
 MISTAKEN = {
+    "two models step first": Case(
+        loop(
+            *("model.parameters()", "[*model.parameters(), *head.parameters()]", "model(x)", "head(model(x))"),
+            *("model = Net()", "model, head = Net(), nn.Linear(3, 3)"),
+            *("loss.backward()\n        optimizer.step()", "optimizer.step()\n        loss.backward()"),
+        ),
+        "gradients_cleared_early",
+        "optimizer = ",
+    ),
     "no eval": Case(loop("    model.eval()\n", ""), "dropout_on_at_inference", "scores ="),
     "no eval, with gradients": Case(edited(FULL_BATCH, "model.eval()\n", ""), "dropout_on_at_inference", "print("),
     "a copy without eval": Case(

@@ -62,12 +62,12 @@ class Gap:
             low, high = (self._number(each) for each in sorted((abs(row.low), abs(row.high))))
             effect = f"{'costs' if row.effect < 0 else 'gains'} {self._amount(abs(row.effect))} ({low} to {high})"
             yield f"In retraining, the difference in {row.setting} alone {effect}."
+        if len(self.telling):
+            yield "The intervals hold together at 95%."
         if len(idle := self.differences.setting[self.differences.verdict == "not distinguishable"]):
             yield f"No effect can be told from chance for {listed(idle)}."
         if len(unmeasured := self.differences.setting[self.differences.verdict == "not measured"]):
             yield f"Not measured alone: {listed(unmeasured)}."
-        if len(self.telling):
-            yield "The intervals hold together at 95%."
 
     def remainder(self) -> Iterator[str]:
         """Why the effects are not the gap, where they are not."""

@@ -33,9 +33,8 @@ def _soundness(results: Results, script: str) -> Answer:
     failed, skipped = (checks[checks.status == status] for status in ("fail", "skipped"))
     mistakes, stopped = failed[failed.check != "job"], failed[failed.check == "job"]
     if len(mistakes):
-        details = [
-            f"{row.where}: {sentence(row.cause)}" if row.where else sentence(row.cause) for row in failed.itertuples()
-        ]
+        places = failed.groupby("cause", sort=False)["where"].agg(listed)
+        details = [f"{where}: {sentence(cause)}" if where else sentence(cause) for cause, where in places.items()]
         return Answer(question, "bad", f"No: it has {counted(len(mistakes), 'mistake')}.", details)
     if len(stopped):
         details = [sentence(_with_line(row.cause, row.where)) for row in stopped.itertuples()]
