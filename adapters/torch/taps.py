@@ -88,7 +88,7 @@ class Taps:
             self.watcher.known.loaded.set(parameter, True)
 
     def _tapped(self, original: Callable) -> Callable:
-        """Every layer's call pays for this, so it spares itself the two frames of `Patches.around`."""
+        """Every layer's call pays for this, so it does without the further frame of `Patches.around`."""
         watcher = self.watcher
 
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -6,7 +6,7 @@ import numpy as np
 
 from dropbench.network import Array
 from dropbench.scripts.epochs import Batches
-from dropbench.scripts.mistakes import Findings
+from dropbench.scripts.findings import Findings
 from dropbench.scripts.records import Learner, Scoring, Site
 
 FEWEST_ROWS = 20  # fewer are a spot check, and no score

@@ -8,8 +8,8 @@ from dropbench.scripts import data, rows
 from dropbench.scripts.data import Overlap
 from dropbench.scripts.epochs import Batches
 from dropbench.scripts.events import DropoutCall, Weight
+from dropbench.scripts.findings import Findings
 from dropbench.scripts.losses import Loss
-from dropbench.scripts.mistakes import Findings
 from dropbench.scripts.recipe import DropoutUse, Recipe, Rows, Spread, WeightUse
 from dropbench.scripts.records import Learner, Site
 

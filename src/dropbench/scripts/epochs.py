@@ -8,7 +8,7 @@ import numpy as np
 from dropbench.frozen import Frozen
 from dropbench.network import Array
 from dropbench.scripts import places
-from dropbench.scripts.mistakes import Findings
+from dropbench.scripts.findings import Findings
 from dropbench.scripts.records import Learner, Scheduler
 
 EXACT_RATES = 2000  # updates, after which a change of the rate may be noted late

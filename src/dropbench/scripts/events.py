@@ -22,6 +22,10 @@ def sample(array: Array) -> Array:
     return flat[np.arange(SAMPLE) * 2_147_483_647 % flat.size] if flat.size > SAMPLE else flat.copy()
 
 
+def is_same(one: Array, other: Array) -> bool:
+    return one.size == other.size and np.array_equal(one.ravel(), other.ravel(), equal_nan=True)
+
+
 class Known(Generic[Fact]):
     """Facts about live objects, kept by identity and for no longer than they live."""
 

@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dropbench.network import Array
-from dropbench.scripts.events import Framework, Head, Live, LossCall
-from dropbench.scripts.losses import is_same
+from dropbench.scripts.events import Framework, Head, Live, LossCall, is_same
 
 
 class Squash(NamedTuple):

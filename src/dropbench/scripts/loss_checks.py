@@ -4,10 +4,11 @@ import numpy as np
 
 from dropbench.network import Array
 from dropbench.scripts import rows
-from dropbench.scripts.events import Head, LossCall
+from dropbench.scripts.events import Head, LossCall, is_same
 from dropbench.scripts.evidence import Evidence
-from dropbench.scripts.losses import Fit, Loss, identify, is_output, is_readable, is_same
-from dropbench.scripts.mistakes import Findings
+from dropbench.scripts.findings import Findings
+from dropbench.scripts.loss_fits import Fit, identify, is_output, is_readable
+from dropbench.scripts.losses import Loss
 from dropbench.scripts.places import Place
 from dropbench.scripts.records import Pass
 

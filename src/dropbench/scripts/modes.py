@@ -15,7 +15,7 @@ from dropbench.network import Array
 from dropbench.network.rounding import TINY
 from dropbench.scripts import places
 from dropbench.scripts.events import DropoutCall, Known, Live, Weight
-from dropbench.scripts.mistakes import Findings
+from dropbench.scripts.findings import Findings
 from dropbench.scripts.places import Place
 from dropbench.scripts.records import Learner, Pass, Site
 

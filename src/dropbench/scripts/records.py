@@ -8,7 +8,8 @@ from typing import Any
 
 from dropbench.network import Array
 from dropbench.scripts.events import Batch, Clip, DropoutCall, Framework, Head, Live, NormCall, Source, Weight
-from dropbench.scripts.losses import Fit, Loss
+from dropbench.scripts.loss_fits import Fit
+from dropbench.scripts.losses import Loss
 from dropbench.scripts.places import Place
 
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from dropbench.network import Array
 from dropbench.scripts import places
-from dropbench.scripts.losses import GOALS, Fit, Loss, classes_of, row_scores
+from dropbench.scripts.loss_fits import Fit
+from dropbench.scripts.losses import GOALS, Loss, classes_of, row_scores
 from dropbench.scripts.records import Learner, Pass, Scoring, Site
 
 SOME_ROWS, SOME_CELLS = 512, 2_000_000  # kept to measure the data's scale

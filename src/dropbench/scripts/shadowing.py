@@ -14,9 +14,8 @@ from dropbench.judge.judge import Judge
 from dropbench.judge.shadow import Step, compare_passes
 from dropbench.network import Array, Batch, Model, Trace, Weights, output_of
 from dropbench.network.rounding import EPSILON, Rounded, Values
-from dropbench.scripts.events import Head, Weight
-from dropbench.scripts.losses import is_same
-from dropbench.scripts.mistakes import Findings
+from dropbench.scripts.events import Head, Weight, is_same
+from dropbench.scripts.findings import Findings
 from dropbench.scripts.networks import switched_off
 from dropbench.scripts.records import Backward, Learner, Pass
 

@@ -12,8 +12,8 @@ from dropbench.network.rounding import Rounded
 from dropbench.scripts import places, shadowing
 from dropbench.scripts.events import Change, Clip, Live, Weight
 from dropbench.scripts.evidence import Evidence
+from dropbench.scripts.findings import Findings
 from dropbench.scripts.loss_checks import check_loss
-from dropbench.scripts.mistakes import Findings
 from dropbench.scripts.modes import Modes
 from dropbench.scripts.records import Backward, Learner, Optimizer, Pass
 

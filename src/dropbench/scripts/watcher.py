@@ -11,11 +11,10 @@ import numpy as np
 from dropbench.errors import brief
 from dropbench.network import Array
 from dropbench.scripts import places, rows, shadowing
-from dropbench.scripts.events import Batch, Change, Clip, Framework, Head, Live, LossCall, Weight, sample
+from dropbench.scripts.events import Batch, Change, Clip, Framework, Head, Live, LossCall, Weight, is_same, sample
 from dropbench.scripts.evidence import Evidence, Squash
+from dropbench.scripts.findings import Findings
 from dropbench.scripts.inventory import Inventory
-from dropbench.scripts.losses import is_same
-from dropbench.scripts.mistakes import Findings
 from dropbench.scripts.modes import Modes
 from dropbench.scripts.pace import MOST_BACKWARDS, MOST_UNREACHED, Pace
 from dropbench.scripts.records import Backward, Learner, Look, Pass, Site
