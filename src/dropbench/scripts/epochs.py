@@ -1,5 +1,6 @@
 """How a training goes through its rows, and how its learning rate moves meanwhile."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from dropbench.frozen import Frozen
 from dropbench.network import Array
 from dropbench.scripts import places
-from dropbench.scripts.mistakes import Findings
+from dropbench.scripts.findings import Findings
 from dropbench.scripts.records import Learner, Scheduler
 
 EXACT_RATES = 2000  # updates, after which a change of the rate may be noted late
@@ -75,7 +76,7 @@ def _epoch_by_repeats(steps: list[Array]) -> tuple[int | None, bool]:
     return None, False
 
 
-def rate_curve(rates: list[tuple[int, float]], at: Array) -> Array:
+def rate_curve(rates: Sequence[tuple[int, float]], at: Array) -> Array:
     starts, values = np.array(rates).T
     return values[np.maximum(np.searchsorted(starts, at, "right") - 1, 0)]
 
@@ -92,16 +93,13 @@ def check_epochs(learner: Learner, batches: Batches, findings: Findings) -> None
             return
     if len(learning) != 1 or learner.furthest:
         return
-    place, loops = next(
-        ((each, loops) for each in learning[0].stack if (loops := places.loops_around(each))), (None, [])
-    )
-    if place and (line := places.ends_after_one_round(loops[0])):
+    place = next(filter(places.loops_around, learning[0].stack), None)
+    if place and (line := places.ends_after_one_round(places.loops_around(place)[0])):
         findings.fault("one_batch_per_epoch", framework, place._replace(line=line), why="the loop ends after one batch")
     elif source and (source.batches or 0) > 2 and learner.updates > 1 and "next(" not in source.place.source:
+        place = source.place if source.place.line else learning[0].place
         why = f"the loop ends after the first of {source.batches:,} batches"
-        findings.fault(
-            "one_batch_per_epoch", framework, source.place if source.place.line else learning[0].place, why=why
-        )
+        findings.fault("one_batch_per_epoch", framework, place, why=why)
 
 
 def check_schedule(
@@ -136,6 +134,6 @@ def _spent_early(rates: list[tuple[int, float]], updates: int, epochs: float) ->
     falls_in_steps = falls_at_once and first_change > 1 and last <= 0.05 * peak
     if later <= 0.0101 * peak or (falls_at_once and later <= 0.05 * peak) or falls_in_steps:
         return f"the learning rate falls from {peak:.3g} to {later:.3g} in the first half of the {updates:,} updates"
-    return (
-        f"it is over after {last_change:,} of {updates:,} updates" if last_change <= epochs + 1 and last < first else ""
-    )
+    if last_change <= epochs + 1 and last < first:
+        return f"it is over after {last_change:,} of {updates:,} updates"
+    return ""

@@ -8,8 +8,8 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 import numpy as np
 
 from dropbench.network import Array
+from dropbench.network.optimizers import Rule
 from dropbench.scripts.places import Place
-from dropbench.scripts.rules import Rule
 
 Live = Any
 Fact = TypeVar("Fact")
@@ -20,6 +20,10 @@ def sample(array: Array) -> Array:
     """Always the same values of an array of this size, spread over all of it."""
     flat = np.ravel(array)
     return flat[np.arange(SAMPLE) * 2_147_483_647 % flat.size] if flat.size > SAMPLE else flat.copy()
+
+
+def is_same(one: Array, other: Array) -> bool:
+    return one.size == other.size and np.array_equal(one.ravel(), other.ravel(), equal_nan=True)
 
 
 class Known(Generic[Fact]):

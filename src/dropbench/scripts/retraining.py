@@ -9,11 +9,9 @@ import numpy as np
 from dropbench.network import Array, Model, Operation, Weights, optimizers
 from dropbench.network.losses import one_hot
 from dropbench.network.reference import Reference
-from dropbench.scripts.epochs import rate_curve
 from dropbench.scripts.losses import Goal, Loss, classes_of, row_scores, smoothed
 from dropbench.scripts.networks import switched_off
 from dropbench.scripts.recipe import Recipe
-from dropbench.scripts.wording import peak_rate
 
 SCORED_AT_ONCE = 500
 
@@ -51,11 +49,6 @@ class Setup:
         return max(1, round(self.epochs * self.per_epoch * rows / len(self.x)))
 
 
-def schedule_of(recipe: Recipe) -> Array:
-    at = np.linspace(0, recipe.batches.updates - 1, min(recipe.batches.updates, 20_000))
-    return rate_curve(list(recipe.rates), at) / (peak_rate(recipe) or 1)
-
-
 def retrained(setup: Setup, repeats: int, updates: int) -> Array:
     """The test rows' scores, (repeats, rows). Repeat n has the same chances in every setup."""
     with np.errstate(all="ignore"):
@@ -74,7 +67,7 @@ class Training:
         firsts = [self._first(index) for index in range(len(setup.first))]
         self.weights = dict(zip(setup.network.shapes, firsts, strict=True))
         self.names = [name for name in setup.network.trained if (use := self.uses[name]) and use.trained]
-        self.flat = self._joined({name: self.weights[name] for name in self.names})
+        self.flat = self._joined(self.weights)
         start = 0
         for name in self.names:
             shape = self.weights[name].shape
@@ -90,9 +83,8 @@ class Training:
             drawn = [first for _ in self.repeats]
         else:
             values = np.sort(first, axis=None)
-            drawn = [
-                np.random.default_rng([2, index, n]).permutation(values).reshape(first.shape) for n in self.repeats
-            ]
+            randoms = (np.random.default_rng([2, index, repeat]) for repeat in self.repeats)
+            drawn = [random.permutation(values).reshape(first.shape) for random in randoms]
         return np.array(drawn if self.is_stack else drawn[0], np.float32)
 
     def _joined(self, arrays: Weights) -> Array:
@@ -110,9 +102,7 @@ class Training:
             if not on:
                 others[index] = switched_off(layer)
         if not norms:
-            others |= {
-                i: layer.replace(held=True) for i, layer in enumerate(network.layers) if layer.kind == "batch_norm"
-            }
+            others |= {i: each.replace(held=True) for i, each in enumerate(network.layers) if each.kind == "batch_norm"}
         return Reference(network.swapped(others))
 
     def _batches(self) -> Iterator[Array]:
@@ -158,12 +148,8 @@ class Training:
         gradients: dict = dict(reference.backward(backwards, reference.at_heads(delta.astype(np.float32))))
         if reference.model.has("batch_norm"):
             self.weights |= reference.statistics(values, self.weights)
-        gradient = self._joined(
-            {
-                name: np.zeros_like(self.weights[name]) if gradients.get(name) is None else gradients[name]
-                for name in self.names
-            }
-        )
+        unreached = {name: np.zeros_like(self.weights[name]) for name in self.names if gradients.get(name) is None}
+        gradient = self._joined(gradients | unreached)
         if np.any(l1 := self.factors["l1"]):
             gradient += l1 * np.sign(self.flat)
         return gradient
@@ -176,15 +162,14 @@ class Training:
             return np.clip(gradient, -limit, limit)
         ends = np.cumsum([math.prod(self.setup.network.shapes[name]) for name in self.names])
         parts = np.split(gradient, ends[:-1], 1) if kind == "each_norm" else [gradient]
-        return np.concatenate(
-            [each * (limit / np.maximum(np.linalg.norm(each, axis=1, keepdims=True), limit)) for each in parts], 1
-        )
+        return np.concatenate([optimizers.max_norm(each.T, limit).T for each in parts], 1)
 
     def _update(self, gradient: Array, state: dict, rate: float, number: int) -> dict:
         gradient = self._clipped(gradient)
         if np.any(l2 := self.factors["l2"]):
             gradient = gradient + l2 * self.flat
-        change, state = self.recipe.rule.change(gradient, state, rate, number)
+        rule = self.recipe.rule
+        change, state = optimizers.FORMULAS[rule.kind](optimizers.Update(rule, number, rate), gradient, state)
         if np.any(decay := self.factors["weight_decay"]):
             change = change + rate * decay * self.flat
         share = self.factors["rate_share"]
