@@ -27,6 +27,7 @@ IGNORED = Cause(
     "seed dropout's generator with the seed given",
     "seed_ignored",
 )
+FEWEST_ROWS = 16
 MOST_STEPS, STEP_VALUES = 8, 4_000_000
 MOST_SMALL_STEPS, SMALL_STEP_VALUES, STEPS_AT_A_TIME = 20_000, 2_000_000_000, 50
 ALONE_STEPS, ALONE_DRAWS = 8, ENOUGH // 7
@@ -54,19 +55,19 @@ def _large_batches(feed: Feed, masks: MaskAudit) -> Iterator[int]:
         if not by_row:
             return
         wanted = max(2 * (ENOUGH - masks.layers[index].drawn) // model.widths[index + 1] for index in by_row)
-        rows = rows or max(16, min(max(256, wanted), STEP_VALUES // sum(model.widths)) // len(feed.members))
+        rows = rows or max(FEWEST_ROWS, min(max(256, wanted), STEP_VALUES // sum(model.widths)) // len(feed.members))
         yield rows
 
 
 def _many_batches(model: Model, masks: MaskAudit) -> Iterator[int]:
     """A mask that the rows share is drawn once in a step, so it takes many. They end when no more draws show."""
-    steps = min(MOST_SMALL_STEPS, SMALL_STEP_VALUES // (model.parameters + model.batch_size * sum(model.widths)))
+    steps = min(MOST_SMALL_STEPS, SMALL_STEP_VALUES // (model.parameters + FEWEST_ROWS * sum(model.widths)))
     drawn = 0
     for _ in range(0, steps, STEPS_AT_A_TIME):
         before, drawn = drawn, sum(masks.layers[index].drawn for index in masks.lacking_in_place())
         if drawn in (0, before):
             return
-        yield from [model.batch_size] * STEPS_AT_A_TIME
+        yield from [FEWEST_ROWS] * STEPS_AT_A_TIME
 
 
 def draws_alone(host: Host, model: Model, index: int, seed: int) -> Iterator[list[Event]]:
