@@ -159,7 +159,7 @@ def test_a_deep_network_is_proven_without_the_gradients_of_its_layers():
 def test_scores_come_from_predictions_that_were_checked(tmp_path):
     (tmp_path / "late.py").write_text(
         "from dropbench.adapters.numpy import NumpyAdapter\nclass Late(NumpyAdapter):\n    def predict(self, x):\n"
-        "        scores = super().predict(x)\n        scores[77:78] *= len(x) != 500\n        return scores\n"
+        "        scores = super().predict(x)\n        scores[77:78] *= len(x) != 1000\n        return scores\n"
     )
     mnist = dropbench.load_experiment(ROOT / "src" / "dropbench" / "experiments" / "mnist.toml")
     small = mnist.replace(

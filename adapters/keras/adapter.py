@@ -53,10 +53,9 @@ class Network:
 
     def outputs(self, x: Any, training: bool | None) -> list[Any]:
         """Each layer's output."""
-        values, is_chain, start = {-1: x}, self.model.is_chain, 0
-        for place, part in self.model.named_inputs.items() if self.model.parts else ():
-            end = start + math.prod(part.shape)
-            values[place], start = keras.ops.reshape(x[:, start:end], (-1, *part.shape)), end
+        values, is_chain = {-1: x}, self.model.is_chain
+        for place, span in self.model.columns.items() if self.model.parts else ():
+            values[place] = keras.ops.reshape(x[:, span], (-1, *self.model.row_shapes[place]))
         for index, (call, layer, sources) in enumerate(zip(self.calls, self.layers, self.model.sources, strict=True)):
             output = call(layer and partial(layer, training=training), *(values[source] for source in sources))
             # A layer may return its very input, whose gradient is another.

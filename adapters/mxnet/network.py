@@ -1,6 +1,5 @@
 """The spec's layers and losses in MXNet. Matrices are stored (units, inputs)."""
 
-import math
 from operator import attrgetter
 from typing import Any
 
@@ -31,10 +30,10 @@ class Network:
                 self.parameters[f"{index}.{role}"] = attrgetter(code.attributes.get(role) or ATTRIBUTES[role])(block)
 
     def inputs(self, x: sym.Symbol) -> dict[int, sym.Symbol]:
-        values, start = {-1: x}, 0
-        for place, part in self.model.named_inputs.items() if self.model.parts else ():
-            end = start + math.prod(part.shape)
-            values[place], start = x.slice_axis(axis=1, begin=start, end=end).reshape((0, *part.shape)), end
+        values = {-1: x}
+        for place, span in self.model.columns.items() if self.model.parts else ():
+            flat = x.slice_axis(axis=1, begin=span.start, end=span.stop)
+            values[place] = flat.reshape((0, *self.model.row_shapes[place]))
         return values
 
     def layer(self, index: int, values: dict[int, sym.Symbol]) -> sym.Symbol:

@@ -17,7 +17,7 @@ from typing import IO, Any
 import numpy as np
 
 from dropbench.adapter import Adapter
-from dropbench.errors import JobError, UsageError
+from dropbench.errors import JobError, UsageError, as_reply
 from dropbench.execution.job import Description, Host, Job, run_file
 from dropbench.messages import receive, send, unpack
 from dropbench.study.data import Dataset
@@ -79,12 +79,13 @@ def start(target: str, source: str | None, device: str) -> tuple[type[Adapter], 
 
 def describe(error: Exception) -> dict[str, Any]:
     if isinstance(error, UsageError | JobError):
-        return {"error": str(error), "usage": isinstance(error, UsageError)}
+        return as_reply(error)
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     frames = traceback.extract_tb(error.__traceback__)
     frame = next((frame for frame in reversed(frames) if "site-packages" not in frame.filename), frames[-1])
     text = lines[-1] if len(lines) > 3 and lines[0].startswith("Traceback") else " ".join(lines)
-    return {"error": f"{type(error).__name__}: {text[:400]} ({Path(frame.filename).name}, line {frame.lineno})"}
+    place = f"{Path(frame.filename).name}, line {frame.lineno}"
+    return as_reply(JobError(f"{type(error).__name__}: {text[:400]} ({place})"))
 
 
 def listen(pipe: IO[bytes], inbox: queue.Queue) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any
 
-from dropbench.errors import JobError, UsageError
+from dropbench.errors import JobError, UsageError, as_reply, raise_any_error
 from dropbench.execution.frameworks import Framework
 from dropbench.execution.job import Description, Job, Outcome
 from dropbench.execution.pool import Pool
@@ -32,7 +32,7 @@ def _task(function: Callable[..., Any], patience: float, data: bytes | None, *ar
     try:
         return pack({"result": function(_local_pool(patience), data and _dataset(data), *arguments)})
     except (UsageError, JobError) as error:
-        return pack({"error": str(error), "usage": isinstance(error, UsageError)})
+        return pack(as_reply(error))
 
 
 def _describe(pool: Pool, _: None, framework: Framework) -> Any:
@@ -102,8 +102,7 @@ class Cluster(Pool):
                 self._wait_for_a_worker()
             except Exception as error:
                 raise JobError(f"the cluster lost this job: {error}") from None
-        if "error" in reply:
-            raise (UsageError if reply["usage"] else JobError)(reply["error"])
+        raise_any_error(reply)
         return reply["result"]
 
     def _wait_for_a_worker(self) -> None:

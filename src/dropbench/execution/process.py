@@ -14,7 +14,7 @@ from typing import IO, Any, cast
 
 import numpy as np
 
-from dropbench.errors import JobError, UsageError
+from dropbench.errors import JobError, UsageError, raise_any_error
 from dropbench.execution.frameworks import Framework
 from dropbench.execution.job import Description, Job, Outcome
 from dropbench.messages import receive, send, unpack
@@ -104,8 +104,7 @@ class Worker:
             if packed is None:
                 raise JobError(self._last_words())
             message = unpack(packed)
-            if "error" in message:
-                raise (UsageError if message.get("usage") else JobError)(message["error"])
+            raise_any_error(message)
             if "result" in message:
                 return message["result"]
             if progress and message["done"] is not None:

@@ -1,6 +1,8 @@
 """Batches, and weights under their names '<layer index>.<role>'."""
 
+import math
 from collections.abc import Iterable
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +26,11 @@ class Trace(NamedTuple):
     outputs: list[Any]  # of each layer, or None for one that its framework does not show
     loss: Any  # the mean over the batch, without any L2 penalty; one for each model of a stack
     gradients: Weights  # of that loss; under `output_of(place)`, also at any values that the framework shows
+
+
+def spans(shapes: Iterable[Shape]) -> list[slice]:
+    """Where arrays of these shapes lie, once they are flattened and put one after another."""
+    return [slice(start, end) for start, end in pairwise([0, *accumulate(map(math.prod, shapes))])]
 
 
 def index_and_role(name: str) -> tuple[int, str]:

@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import Field, PositiveInt, model_validator
 
 from dropbench.frozen import Frozen
-from dropbench.network.arrays import Array, Shape, Weights, index_and_role, is_trained, named, renumbered
+from dropbench.network.arrays import Array, Shape, Weights, index_and_role, is_trained, named, renumbered, spans
 from dropbench.network.operations.arrangement import Arrangement
 from dropbench.network.operations.base import Layer, Operation
 from dropbench.network.operations.dense import Embedding
@@ -74,6 +74,11 @@ class Model(Frozen):
     def named_inputs(self) -> dict[int, Input]:
         """By place."""
         return dict(zip(count(-1, -1), self.parts or [Input(shape=(self.inputs,))]))
+
+    @cached_property
+    def columns(self) -> dict[int, slice]:
+        """Where each input lies in a flat batch, by place."""
+        return dict(zip(self.named_inputs, spans(each.shape for each in self.named_inputs.values()), strict=True))
 
     @cached_property
     def places(self) -> dict[str, int]:
@@ -225,11 +230,8 @@ class Model(Frozen):
 
     def split(self, x: Any) -> dict[int, Any]:
         """A flat batch as the inputs, by place."""
-        parts, start = {}, 0
-        for place, each in self.named_inputs.items():
-            end = start + math.prod(each.shape)
-            parts[place], start = x[..., start:end].reshape((*x.shape[:-1], *each.shape)), end
-        return parts
+        rows = x.shape[:-1]
+        return {place: x[..., span].reshape((*rows, *self.row_shapes[place])) for place, span in self.columns.items()}
 
     def values(self, x: Any, outputs: list[Any]) -> dict[int, Any]:
         """A batch and each layer's output, by place."""

@@ -1,6 +1,5 @@
 """The formulas put together into a network."""
 
-import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dropbench.network import losses, optimizers
-from dropbench.network.arrays import Array, is_decayed, named, output_of
+from dropbench.network.arrays import Array, is_decayed, named, output_of, spans
 from dropbench.network.model import Model
 from dropbench.network.operations.base import Backward, Context, Number, Roles
 from dropbench.network.optimizers import State, Step
@@ -84,12 +83,9 @@ class Reference:
     def at_heads(self, delta: Values) -> dict[int, list[Values]]:
         """The scores' gradient, as the parts that arrive at each place."""
         arriving: dict[int, list[Values]] = {}
-        start = 0
-        for head in self.model.heads:
-            shape = self.model.row_shapes[head]
-            end = start + math.prod(shape)
-            arriving.setdefault(head, []).append(delta[..., start:end].reshape((*delta.shape[:-1], *shape)))
-            start = end
+        shapes = [self.model.row_shapes[head] for head in self.model.heads]
+        for head, shape, span in zip(self.model.heads, shapes, spans(shapes), strict=True):
+            arriving.setdefault(head, []).append(delta[..., span].reshape((*delta.shape[:-1], *shape)))
         return arriving
 
     def backward(

@@ -51,7 +51,7 @@ class Charts:
         if rows.empty:
             return None
         table = rows[["variant", "control", "framework", "verdict"]].join(self.factor * rows[["effect", "low", "high"]])
-        title = f"change in {self.metric}" + ", points" * (self.factor == 100)
+        title = f"change in {self.metric}" + (", points" if self.factor == 100 else "")
         drawn = self._intervals(table, "effect", title, ALL)
         drawn["layer"].append(rule("x", 0))
         return drawn

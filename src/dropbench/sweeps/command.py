@@ -159,7 +159,8 @@ def _variants(rates: list[Any], placements: list[Any], changes: dict[str, list[A
     for values, rate, placement in product(product(*changes.values()), rates, placements):
         fields = dict(zip(changes, values, strict=True))
         words = [f"{field.rpartition('.')[2]}={value}" for field, value in fields.items() if len(changes[field]) > 1]
-        name = " ".join([f"{rate:g}", *[placement] * (rate > 0 and len(placements) > 1), *words])
+        where = [placement] if rate and len(placements) > 1 else []
+        name = " ".join([f"{rate:g}", *where, *words])
         variant: dict[str, Any] = {"control": " ".join(["0", *words])} if rate else {}
         for field, value in (fields | {f"network.{each}": rate for each in PLACEMENTS[placement] if rate}).items():
             part, _, key = field.rpartition(".")
