@@ -118,18 +118,17 @@ class JaxAdapter(Adapter):
         x = self._with_models(x)
         rows, size = x.shape[1], self.network.block
         tile, room = (1, 1) if rows == size == 1 else (self.network.tile, self._room(self.network.tile * values_a_row))
-        tiles = self._buffer("tiles", (room, size, tile, self.model.inputs), x.dtype)
+        tiles = self._buffer("tiles", (size, room, tile, self.model.inputs), x.dtype)
         found = []
         for state, block in zip(self.states, self.blocks, strict=True):
             pieces = []
             for first in range(0, rows, room * tile):
-                starts = range(first, min(rows, first + room * tile), tile)
-                for buffer, start in zip(tiles, starts, strict=False):
-                    _copy_into(buffer, x[block, start : start + tile])
-                used = len(starts)
-                outputs = [np.asarray(each)[:used] for each in program(state.weights, tiles, used)]
+                part = x[block, first : first + room * tile]
+                _copy_into(tiles.reshape(size, room * tile, -1), part)
+                used = math.ceil(part.shape[1] / tile)
+                outputs = [np.asarray(each)[:, :used] for each in program(state.weights, tiles, used)]
                 outputs = [each.swapaxes(2, 3) if transposed else each for each in outputs]
-                pieces.append([each.swapaxes(0, 1).reshape(size, -1, *each.shape[3:]) for each in outputs])
+                pieces.append([each.reshape(size, -1, *each.shape[3:]) for each in outputs])
             found.append([np.concatenate(parts, axis=1)[:, :rows] for parts in zip(*pieces, strict=True)])
         return self._joined(found)
 

@@ -62,14 +62,17 @@ class Programs:
         self, function: Callable[..., list[Tensor]], weights: Tensors, tiles: Tensor, used: Tensor
     ) -> list[Tensor]:
         """What `function` gives for each tile of rows that is used."""
-        outputs_of = jax.jit(self.network.for_a_block(function))
+        outputs_of = jax.jit(function)
 
-        def fill(index: Tensor, outputs: list[Tensor]) -> list[Tensor]:
-            pairs = zip(outputs, outputs_of(weights, tiles[index]), strict=True)
-            return [jax.lax.dynamic_update_index_in_dim(whole, part, index, 0) for whole, part in pairs]
+        def of_one_model(weights: Tensors, tiles: Tensor) -> list[Tensor]:
+            def fill(index: Tensor, outputs: list[Tensor]) -> list[Tensor]:
+                pairs = zip(outputs, outputs_of(weights, tiles[index]), strict=True)
+                return [jax.lax.dynamic_update_index_in_dim(whole, part, index, 0) for whole, part in pairs]
 
-        empty = [jnp.empty((len(tiles), *each.shape)) for each in jax.eval_shape(outputs_of, weights, tiles[0])]
-        return jax.lax.fori_loop(0, used, fill, empty)
+            empty = [jnp.empty((len(tiles), *each.shape)) for each in jax.eval_shape(outputs_of, weights, tiles[0])]
+            return jax.lax.fori_loop(0, used, fill, empty)
+
+        return self.network.for_a_block(of_one_model)(weights, tiles)
 
 
 @lru_cache(maxsize=32)  # each holds memory maps, of which a process may have only so many

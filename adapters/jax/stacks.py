@@ -1,6 +1,7 @@
 """The networks that stacks train, a block of models at a time."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -39,7 +40,7 @@ def dense(layer: Dense, call: Call, columns: Tensor) -> Tensor:
 class StackedNetwork(Network):
     tile = 32
 
-    @property
+    @cached_property
     def block(self) -> int:
         """As many as stay in the cache. One program serves stacks of any size, and the usual ones divide evenly."""
         return next((size for size in (10, 5, 2) if size * self.model.parameters <= BLOCK_WEIGHTS), 1)

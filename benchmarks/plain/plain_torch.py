@@ -17,10 +17,10 @@ def build(setting: Setting) -> nn.Sequential:
     return nn.Sequential(*layers[:-1])
 
 
-def optimizer_for(setting: Setting, parameters: object) -> torch.optim.Optimizer:
+def optimizer_for(setting: Setting, parameters: object, fused: bool | None = None) -> torch.optim.Optimizer:
     if setting.optimizer == "adam":
-        return torch.optim.Adam(parameters, setting.learning_rate, eps=1e-7)
-    return torch.optim.SGD(parameters, setting.learning_rate, setting.momentum)
+        return torch.optim.Adam(parameters, setting.learning_rate, eps=1e-7, fused=fused)
+    return torch.optim.SGD(parameters, setting.learning_rate, setting.momentum, fused=fused)
 
 
 def train(setting: Setting, split: tuple, fast: bool, epoch_ended: Callable[[], None]) -> float:
@@ -50,7 +50,7 @@ def together(setting: Setting, splits: list[tuple]) -> float:
     parameters, _ = stack_module_state(models)
     template = copy.deepcopy(models[0]).to("meta")
     ensemble = torch.vmap(lambda own, batch: functional_call(template, own, (batch,)), randomness="different")
-    optimizer, loss = optimizer_for(setting, parameters.values()), nn.BCEWithLogitsLoss()
+    optimizer, loss = optimizer_for(setting, parameters.values(), fused=True), nn.BCEWithLogitsLoss()
     for _ in range(setting.epochs):
         for batch, targets in zip(x.split(setting.batch_size, 1), y.split(setting.batch_size, 1), strict=True):
             optimizer.zero_grad()
