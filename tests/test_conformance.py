@@ -56,6 +56,10 @@ def test_an_extreme_network_is_proven(inside, network):
     assert unproven(inside("torch", checks_of, "torch", {"network": network})) == []
 
 
+def test_the_rounding_of_huber_in_optax_raises_no_alarm(inside):
+    assert unproven(inside("jax", checks_of, "jax", random_graph(8004), False, 8004)) == []
+
+
 def checks_on_onednn():
     from dropbench.adapters.torch import stacks as torch
 

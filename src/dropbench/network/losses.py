@@ -61,7 +61,8 @@ def _slopes(task: Task, scores: Values, targets: Values, settings: Loss) -> Valu
             return at_kink(error, 0, -1.0, 1.0)
         case "huber":
             clipped = np.minimum(np.maximum(error, -settings.delta), settings.delta)
-            return doubted(clipped, error, lambda: 4 * EPSILON * np.abs(clipped.value))
+            # As the sum of a quadratic and a linear part, as in optax, its slope has δ added and taken away again.
+            return doubted(clipped, error, lambda: EPSILON * (4 * np.abs(clipped.value) + settings.delta))
 
 
 def _per_row(task: Task, parts: Values) -> Values:
