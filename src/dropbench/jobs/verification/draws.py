@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import chain
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from dropbench.jobs.verification.steps import layer_outputs
 from dropbench.judge.findings import Cause, Check, judged, skipped
 from dropbench.judge.masks import ENOUGH, MaskAudit, Overlap, read_events, surprise, surprise_limit
 from dropbench.judge.shadow import Step
-from dropbench.network import Batch, Dense, Input, Model
+from dropbench.network import Batch, Dense, Input, Model, Weights
 from dropbench.network.operations.arrangement import Flatten
 from dropbench.network.operations.noise import Event
 from dropbench.study.feed import Feed, Stream, generator
@@ -29,14 +28,27 @@ IGNORED = Cause(
 )
 FEWEST_ROWS = 16
 MOST_STEPS, STEP_VALUES = 8, 4_000_000
-MOST_SMALL_STEPS, SMALL_STEP_VALUES, STEPS_AT_A_TIME = 20_000, 2_000_000_000, 50
+MOST_SMALL_STEPS, SMALL_STEP_VALUES, STEPS_AT_A_TIME = 40_000, 2_000_000_000, 100
+STILL_RATE = 1e-12
 ALONE_STEPS, ALONE_DRAWS = 8, ENOUGH // 7
 
 
 def draw_more(host: Host, network: Adapter, feed: Feed, masks: MaskAudit) -> None:
-    """Take steps until each layer's rate is known to 0.01, or to 0.05 where large batches do not help."""
+    """Take steps on large batches until each layer's rate is known to 0.01."""
+    _draw(host, network, feed, masks, _large_batches(feed, masks))
+
+
+def draw_in_place(host: Host, weights: Weights, feed: Feed, masks: MaskAudit) -> None:
+    """Take many small steps where large batches do not help, as for a mask that the rows share."""
+    if masks.lacking_in_place():
+        # At its own rate, a network may die or diverge in so many steps, and then hides its masks.
+        still = feed.model.with_optimizer(learning_rate=STILL_RATE, groups=())
+        _draw(host, host.adapter(still, weights, feed.mask_seed ^ 6), feed, masks, _small_batches(still, masks))
+
+
+def _draw(host: Host, network: Adapter, feed: Feed, masks: MaskAudit, batch_sizes: Iterator[int]) -> None:
     random = generator(feed.seed, Stream.CHECKS)
-    for rows in chain(_large_batches(feed, masks), _many_batches(feed.model, masks)):
+    for rows in batch_sizes:
         host.tick(None)
         batch = feed.batch(np.stack([random.choice(member.train, rows) for member in feed.members]))
         outputs = layer_outputs(feed.model, network.step(Batch(*map(np.copy, batch))).outputs)
@@ -59,8 +71,8 @@ def _large_batches(feed: Feed, masks: MaskAudit) -> Iterator[int]:
         yield rows
 
 
-def _many_batches(model: Model, masks: MaskAudit) -> Iterator[int]:
-    """A mask that the rows share is drawn once in a step, so it takes many. They end when no more draws show."""
+def _small_batches(model: Model, masks: MaskAudit) -> Iterator[int]:
+    """The rows of each step. The steps end when no more draws show."""
     steps = min(MOST_SMALL_STEPS, SMALL_STEP_VALUES // (model.parameters + FEWEST_ROWS * sum(model.widths)))
     drawn = 0
     for _ in range(0, steps, STEPS_AT_A_TIME):
