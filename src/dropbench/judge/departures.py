@@ -8,7 +8,7 @@ import numpy as np
 from dropbench.network import Batch, Model, Optimizer, losses, optimizers
 from dropbench.network.operations.activations import log_softmax, sigmoid
 from dropbench.network.operations.base import Number, Roles
-from dropbench.network.optimizers import State, Step
+from dropbench.network.optimizers import State, Step, Update
 from dropbench.network.reference import Formula
 from dropbench.network.rounding import Rounded, Values, summing, value_of
 
@@ -46,9 +46,7 @@ def rate_outside(step: Step, gradient: Values, state: State) -> tuple[Values, St
 
 
 def adam_epsilon_after(step: Step, gradient: Values, state: State) -> tuple[Values, State]:
-    state = optimizers.adam_moments(step, gradient, state)
-    first, second = optimizers.bias_corrections(step)
-    return step.rate / first * state["first"] / (np.sqrt(state["second"]) / second + step.setting("epsilon")), state
+    return optimizers.adam(_with_epsilon_outside(step), gradient, state)
 
 
 def adam_uncorrected(step: Step, gradient: Values, state: State) -> tuple[Values, State]:
@@ -57,8 +55,11 @@ def adam_uncorrected(step: Step, gradient: Values, state: State) -> tuple[Values
 
 
 def rmsprop_epsilon_outside(step: Step, gradient: Values, state: State) -> tuple[Values, State]:
-    state = optimizers.rmsprop(step, gradient, state)[1]
-    return step.rate * gradient / (np.sqrt(state["second"]) + step.setting("epsilon")), state
+    return optimizers.rmsprop(_with_epsilon_outside(step), gradient, state)
+
+
+def _with_epsilon_outside(step: Step) -> Update:
+    return Update(step.rule.replace(epsilon_outside=True), step.earlier, step.rate, step.number)
 
 
 def max_norm_epsilon(weight: Values, limit: float) -> Values:
