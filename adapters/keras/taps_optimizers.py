@@ -13,7 +13,7 @@ from keras.src.optimizers.base_optimizer import BaseOptimizer
 from dropbench.execution.patches import Patches
 from dropbench.network.optimizers import Rule
 from dropbench.scripts.epochs import EXACT_RATES
-from dropbench.scripts.events import Change, Clip, sample
+from dropbench.scripts.events import Change, Clip, Group, sample
 from dropbench.scripts.watcher import Watcher
 
 from .taps_compiled import CompiledTaps
@@ -89,17 +89,18 @@ class OptimizerTaps:
         optimizer = reference()
         if not (steps := optimizer.gradient_accumulation_steps) or int(optimizer._iterations.numpy()) % steps == 0:
             weights = map(stored, optimizer._trainable_variables)
-            self.watcher.update_ended(optimizer, partial(self._rate, optimizer), weights, changes)
+            self.watcher.update_ended(optimizer, partial(self._groups, optimizer), weights, changes)
 
-    def _rate(self, optimizer: Any) -> float | None:
-        """Of the update that has just been made. Reading it takes a twentieth of a small step."""
+    def _groups(self, optimizer: Any) -> list[Group] | None:
+        """Of the update that has just been made. Reading the rate takes a twentieth of a small step."""
         known = self.watcher.known.optimizer(optimizer)
         if known.updates > EXACT_RATES and self.compiled.position and known.updates % 64:
             return None
         rate = optimizer._learning_rate
         if isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
             rate = rate(optimizer._iterations - 1)
-        return float(f"{float(stored(rate).numpy() if hasattr(rate, 'numpy') else optimizer.learning_rate):.7g}")
+        rate = float(f"{float(stored(rate).numpy() if hasattr(rate, 'numpy') else optimizer.learning_rate):.7g}")
+        return [Group({"rate": rate}, [id(stored(each)) for each in optimizer._trainable_variables])]
 
     def _update(self, original: Callable, optimizer: Any, /, grads: Any, variables: Any, learning_rate: Any) -> None:
         """Here the gradients are accumulated and clipped, and no constraint has acted."""

@@ -12,7 +12,7 @@ from mxnet import gluon
 from dropbench.execution.patches import Patches
 from dropbench.network import Array
 from dropbench.network.optimizers import Rule
-from dropbench.scripts.events import Change, Clip, sample
+from dropbench.scripts.events import Change, Clip, Group, sample
 from dropbench.scripts.watcher import Watcher
 
 from .taps_module import ModuleTaps
@@ -81,8 +81,8 @@ class OptimizerTaps:
         with watcher.within():
             update()
         changes = [self._change(optimizer, index, *found) for index, found in read.items()] if close else None
-        trained = (live for live in weights if live.grad_req != "null")
-        watcher.update_ended(optimizer, lambda: _rate(optimizer), trained, changes)
+        trained = {index: live for index, live in zip(count(step=devices), weights) if live.grad_req != "null"}
+        watcher.update_ended(optimizer, lambda: _groups(optimizer, trained), trained.values(), changes)
 
     def _change(
         self, optimizer: Any, index: int, weight: Any, live: Any, before: Array, given: Array, state: dict
@@ -101,5 +101,11 @@ class OptimizerTaps:
         return Change(weight, live, rule, rate, earlier, before, gradient, state, after, divisor, given)
 
 
-def _rate(optimizer: Any) -> float:
-    return 1.0 if isinstance(optimizer, mx.optimizer.AdaDelta) else float(optimizer.learning_rate)
+def _groups(optimizer: Any, weights: dict[int, Any]) -> list[Group]:
+    """Each weight may have its own multiple of the rate and of the decay."""
+    indices, momentum = list(weights), getattr(optimizer, "momentum", 0.0)
+    rates = [1.0] * len(indices) if isinstance(optimizer, mx.optimizer.AdaDelta) else optimizer._get_lrs(indices)
+    alike: dict[tuple[float, float], list[int]] = {}
+    for live, rate, decay in zip(weights.values(), rates, optimizer._get_wds(indices), strict=True):
+        alike.setdefault((float(rate), float(decay)), []).append(id(live))
+    return [Group({"rate": rate, "decay": decay, "momentum": momentum}, own) for (rate, decay), own in alike.items()]

@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from dropbench.execution.patches import Patches
 from dropbench.network.optimizers import Rule
 from dropbench.scripts import places
-from dropbench.scripts.events import Change, Clip, Known, sample
+from dropbench.scripts.events import Change, Clip, Group, Known, sample
 from dropbench.scripts.records import Scheduler
 from dropbench.scripts.watcher import Watcher
 
@@ -43,6 +43,20 @@ def rule_of(optimizer: torch.optim.Optimizer, group: dict) -> Rule:
     settings["rate_outside"] = bool(settings.get("momentum"))
     settings["epsilon_outside"] = kind not in ("SGD", "Adadelta", "NAdam")
     return Rule(kind="adam" if kind == "AdamW" else kind.lower(), **settings)
+
+
+def _rate(group: dict, earlier: int) -> float:
+    return float(group.get("lr") or 0) / (1 + earlier * group.get("lr_decay", 0))
+
+
+def _group(optimizer: torch.optim.Optimizer, group: dict) -> Group:
+    """As it was in the update that has just been made."""
+    states = (optimizer.state.get(live, {}) for live in group["params"] if group.get("lr_decay"))
+    earlier = max((int(state.get("step", 1)) - 1 for state in states), default=0)
+    settings = {"rate": _rate(group, earlier), "decay": group.get("weight_decay", 0.0)}
+    settings["momentum"] = group.get("momentum", 0.0)
+    settings |= zip(("beta1", "beta2"), map(float, group.get("betas", ())), strict=False)
+    return Group(settings, [id(live) for live in group["params"] if live.requires_grad])
 
 
 class OptimizerTaps:
@@ -107,7 +121,7 @@ class OptimizerTaps:
                 held = optimizer.state.get(live, {})
                 state = {STATES[k]: sample(array(v)) for k, v in held.items() if k in STATES and isinstance(v, Tensor)}
                 earlier, before = int(held.get("step", 0)), sample(array(live))
-                rate = float(group.get("lr") or 0) / (1 + earlier * group.get("lr_decay", 0))
+                rate = _rate(group, earlier)
                 gradient = None if live.grad is None else sample(array(live.grad))
                 changes.append(Change(weight, live, rule, rate, earlier, before, gradient, state, before))
         return changes
@@ -120,4 +134,4 @@ class OptimizerTaps:
             changes = [change._replace(after=sample(array(change.live))) for change in changes]
         self.changes = None
         weights = (live for group in groups for live in group["params"])
-        self.watcher.update_ended(optimizer, lambda: float(groups[0].get("lr") or 0), weights, changes)
+        self.watcher.update_ended(optimizer, lambda: [_group(optimizer, each) for each in groups], weights, changes)

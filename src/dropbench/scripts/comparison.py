@@ -4,7 +4,7 @@ from typing import Any
 
 from dropbench.judge.findings import Check, skipped
 from dropbench.reporting.phrases import counted
-from dropbench.scripts import differences_network, differences_training, measuring
+from dropbench.scripts import differences_network, differences_optimizer, differences_training, measuring
 from dropbench.scripts.differences import close
 from dropbench.scripts.differences_data import in_data
 from dropbench.scripts.recipe import Recipe, Watched
@@ -15,8 +15,8 @@ FINDERS = {
     "layers": differences_network.in_layers,
     "dropout": differences_network.in_dropout,
     "loss": differences_training.in_loss,
-    "optimizer": differences_training.in_optimizer,
-    "schedule": differences_training.in_schedule,
+    "optimizer": differences_optimizer.in_optimizer,
+    "schedule": differences_optimizer.in_schedule,
     "regularization": differences_training.in_regularization,
     "init": differences_network.in_init,
     "batches": differences_training.in_batches,
@@ -37,7 +37,7 @@ def compared(labels: list[str], found: list[Watched]) -> tuple[dict[str, Any], l
         if len(each.recipes) > 1
     ]
     (a, b), rows = [each.recipes[0] for each in found], [each.rows for each in found]
-    if a.rule.kind == b.rule.kind == "sgd":
+    if all(weight.rule.kind == "sgd" for weight in (*a.weights, *b.weights)):
         a, b = _in_terms_of(a, a), _in_terms_of(b, a)
     listed = [(topic, each) for topic, finder in FINDERS.items() for each in finder(a, b)]
     listed += [("data", each) for each in in_data(a, b, rows[0], rows[1], notes)]
@@ -57,9 +57,11 @@ def compared(labels: list[str], found: list[Watched]) -> tuple[dict[str, Any], l
 
 def _in_terms_of(recipe: Recipe, other: Recipe) -> Recipe:
     """Plain SGD has two ways to say a decay, and can trade the loss's scale for the rate."""
-    if not recipe.rule.momentum:
-        weights = (each.replace(l2=each.l2 + each.weight_decay, weight_decay=0.0) for each in recipe.weights)
-        recipe = recipe.replace(weights=tuple(weights))
+    weights = (
+        each if each.rule.momentum else each.replace(l2=each.l2 + each.weight_decay, weight_decay=0.0)
+        for each in recipe.weights
+    )
+    recipe = recipe.replace(weights=tuple(weights))
     if not recipe.scale or not other.scale or recipe.clip or close(recipe.scale, other.scale):
         return recipe
     factor = recipe.scale / other.scale

@@ -10,14 +10,16 @@ from dropbench.scripts.epochs import Batches
 from dropbench.scripts.events import DropoutCall, Weight
 from dropbench.scripts.findings import Findings
 from dropbench.scripts.losses import Loss
-from dropbench.scripts.recipe import DropoutUse, Recipe, Rows, Spread, WeightUse
+from dropbench.scripts.recipe import DropoutUse, Handover, Recipe, Rows, Schedule, Spread, WeightUse
 from dropbench.scripts.records import Learner, Site
+from dropbench.scripts.stints import as_shares, peak
 
 
 def recipe_of(learner: Learner, batches: Batches, findings: Findings) -> Recipe:
     names = learner.network.names if learner.network else {}
     weights = [weight for weight in learner.weights if weight.first is not None]
-    rule = next(weight.rule for weight in weights if weight.rule)
+    held = [weight for weight in weights if weight.rule]
+    lead = next((each for each in held if _is_trained(each) and peak(learner.history(each).curve("rate"))), held[0])
     learning = [site for site in learner.sites if site.first_update]
     shares = [rows * share for rows, share in learner.factors if rows == batches.size]
     places = learner.places | {"layers": weights[0].place, "init": weights[0].place}
@@ -27,16 +29,15 @@ def recipe_of(learner: Learner, batches: Batches, findings: Findings) -> Recipe:
     return Recipe(
         framework=learner.framework.name,
         network=learner.network.model if learner.network else None,
-        weights=tuple(_use_of(weight, names.get(weight, weight.name)) for weight in weights),
+        weights=tuple(_use_of(weight, names.get(weight, weight.name), learner, lead) for weight in weights),
         dropouts=tuple(_dropout_use(call, learner, learning) for call in learner.dropouts),
         norms_in_training=not findings.has("batch_norm_off"),
         norms_at_inference=any(norm.on for site in learner.scoring_sites[-1:] for norm in site.norms),
         loss=_loss_of(learner),
         scale=float(f"{np.median(shares):.3g}") if shares else None,
         gradients="lost" if lost else "never_cleared" if findings.has("gradients_never_cleared") else "fresh",
-        rule=rule.replace(l2=0.0, weight_decay=0.0),
         clip=learner.clip,
-        rates=tuple(learner.rates),
+        rates=learner.history(lead).rates(learner.updates),
         batches=batches,
         inputs=Spread.of(np.concatenate(learner.some_rows)) if learner.some_rows else None,
         changed_elsewhere=learner.changed_elsewhere,
@@ -44,13 +45,34 @@ def recipe_of(learner: Learner, batches: Batches, findings: Findings) -> Recipe:
     )
 
 
-def _use_of(weight: Weight, name: str) -> WeightUse:
+def _is_trained(weight: Weight) -> bool:
+    return weight.rule is not None and (weight.had_gradient or not weight.used)
+
+
+def _use_of(weight: Weight, name: str, learner: Learner, lead: Weight) -> WeightUse:
+    """`lead` is the weight whose rates are the recipe's."""
     fields = ("role", "shape", "first", "loaded", "l1", "max_norm", "max_norm_reversed", "constraint")
     same: dict[str, Any] = {field: getattr(weight, field) for field in fields}
-    if weight.rule is None or (weight.used and not weight.had_gradient):
-        return WeightUse(name=name, trained=False, **same)
-    same |= {"l2": weight.rule.l2 + weight.l2, "weight_decay": weight.rule.weight_decay}
-    return WeightUse(name=name, rate_share=float(f"{weight.rate_share:.4g}"), **same)
+    rule = weight.rule if _is_trained(weight) else lead.rule
+    assert rule
+    same |= {"name": name, "rule": rule.replace(l2=0.0, weight_decay=0.0)}
+    if not _is_trained(weight):
+        return WeightUse(trained=False, **same)
+    history, updates = learner.history(weight), learner.updates
+    rates, common = history.rates(updates), learner.history(lead).rates(updates)
+    curves = history.moving()
+    if peak(rates) and as_shares(rates) != as_shares(common):
+        curves["rate"] = as_shares(rates)
+    later = [(start, new.replace(l2=new.l2 + weight.l2)) for start, new in history.later_rules()]
+    return WeightUse(
+        l2=rule.l2 + weight.l2,
+        weight_decay=rule.weight_decay,
+        rate_share=float(f"{peak(rates) / peak(common):.4g}") if peak(common) else 1.0,
+        schedules={setting: Schedule(curve=curve, updates=updates) for setting, curve in curves.items()},
+        handovers=tuple(Handover(after=start / updates, rule=new) for start, new in later),
+        steps=round(history.steps(), 2),
+        **same,
+    )
 
 
 def _dropout_use(call: DropoutCall, learner: Learner, learning: list[Site]) -> DropoutUse:

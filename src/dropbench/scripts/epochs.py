@@ -1,6 +1,5 @@
 """How a training goes through its rows, and how its learning rate moves meanwhile."""
 
-from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -10,6 +9,7 @@ from dropbench.network import Array
 from dropbench.scripts import places
 from dropbench.scripts.findings import Findings
 from dropbench.scripts.records import Learner, Scheduler
+from dropbench.scripts.stints import Curve
 
 EXACT_RATES = 2000  # updates, after which a change of the rate may be noted late
 
@@ -76,7 +76,7 @@ def _epoch_by_repeats(steps: list[Array]) -> tuple[int | None, bool]:
     return None, False
 
 
-def rate_curve(rates: Sequence[tuple[int, float]], at: Array) -> Array:
+def rate_curve(rates: Curve, at: Array) -> Array:
     starts, values = np.array(rates).T
     return values[np.maximum(np.searchsorted(starts, at, "right") - 1, 0)]
 
@@ -106,11 +106,12 @@ def check_schedule(
     learner: Learner, batches: Batches, schedulers: list[Scheduler], is_cut: bool, findings: Findings
 ) -> None:
     framework, per_epoch, epochs = learner.framework.name, batches.per_epoch, batches.epochs
+    rates = max((learner.history(weight).curve("rate") for weight in learner.weights), key=len, default=())
     own = [each for each in schedulers if learner in each.optimizer.learners]
     place = learner.places.get("schedule") or learner.places.get("optimizer", places.Place())
-    if own and not any(each.steps for each in own) and (epochs or 0) >= 2 and len(learner.rates) == 1:
+    if own and not any(each.steps for each in own) and (epochs or 0) >= 2 and len(rates) == 1:
         findings.fault("schedule_never_stepped", framework, own[0].place)
-    if len(learner.rates) < 2 or not per_epoch or not epochs or per_epoch < 3:
+    if len(rates) < 2 or not per_epoch or not epochs or per_epoch < 3:
         return
     findings.hold("schedule")
     for each in own:
@@ -119,13 +120,13 @@ def check_schedule(
         if each.length and each.steps >= 0.9 * learner.updates > 2 * each.length and abs(each.length - epochs) <= 1:
             effect = f"it is over after {each.length:,} of {learner.updates:,} updates"
             findings.fault("schedule_per_batch", framework, place, effect=effect, batches=per_epoch)
-    if all(start % per_epoch == 0 for start, _ in learner.rates if start < EXACT_RATES) or epochs < 2:
+    if all(start % per_epoch == 0 for start, _ in rates if start < EXACT_RATES) or epochs < 2:
         return
-    if effect := _spent_early(learner.rates, learner.updates, epochs):
+    if effect := _spent_early(rates, learner.updates, epochs):
         findings.fault("schedule_per_batch", framework, place, effect=effect, batches=per_epoch)
 
 
-def _spent_early(rates: list[tuple[int, float]], updates: int, epochs: float) -> str:
+def _spent_early(rates: Curve, updates: int, epochs: float) -> str:
     """How a rate that changes within epochs has run down, if it does so as one meant for whole epochs would."""
     (_, first), (first_change, _), (last_change, last) = rates[0], rates[1], rates[-1]
     peak = max(rate for _, rate in rates)

@@ -57,11 +57,11 @@ class Weight:
     max_norm_reversed: bool = False  # the limit is on each input's outgoing weights
     constraint: str = ""  # any other
     # The rest is the watcher's.
+    identity: int = 0  # the id of its live tensor
     first: Array | None = None  # a sample
     used: int = 0  # the shadowed updates that followed a pass through it
     had_gradient: bool = False
     rule: Rule | None = None
-    rate_share: float = 1.0
     applied: Array | None = None  # a sample of the gradient in its last update
 
 
@@ -127,6 +127,13 @@ class Change(NamedTuple):
     @property
     def applied(self) -> Array | None:
         return self.gradient if self.given is None else self.given
+
+
+class Group(NamedTuple):
+    """Weights that an optimizer updates alike."""
+
+    settings: dict[str, float]  # the rate, and what else a script may move: `decay`, or a field of `Rule`
+    weights: list[int]  # the ids of their live tensors
 
 
 class Clip(NamedTuple):

@@ -31,6 +31,7 @@ class Inventory:
     def weight(self, live: Live, layer: Any, describe: Callable[[Place], Weight]) -> Weight:
         if (weight := self.weights.get(live)) is None:
             weight = self.weights.set(live, describe(self.place_of(layer)))
+            weight.identity = id(live)
             weight.loaded = self.from_the_start and self.built.get(layer) is None  # it was unpickled or copied
         weight.loaded |= bool(self.loaded.get(live))
         return weight

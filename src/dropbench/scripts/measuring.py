@@ -25,8 +25,12 @@ def obstacle(label: str, recipe: Recipe, rows: Rows | None) -> str:
     network = recipe.network
     if network is None or network.has("unknown") or len(network.named_inputs) > 1 or len(network.heads) > 1:
         return f"the network of {label} has an unknown layer, or several inputs or outputs"
-    if recipe.loss is None or recipe.rule.kind not in FORMULAS:
+    rules = [weight.rule for weight in recipe.weights]
+    rules += [each.rule for weight in recipe.weights for each in weight.handovers]
+    if recipe.loss is None or any(rule.kind not in FORMULAS for rule in rules):
         return f"the {'optimizer' if recipe.loss else 'loss'} of {label} is not known"
+    if any(weight.steps != 1 for weight in recipe.weights):
+        return f"{label} does not update each weight once in a step"
     if rows is None or len(rows.x) < 20 or rows.x.shape[1] != network.inputs or not np.isfinite(rows.x).all():
         return f"too few of the rows of {label} could be recorded"
     return ""
@@ -98,10 +102,9 @@ def _setup(recipe: Recipe, rows: Rows, goal: Goal, both_score: bool) -> Setup:
         x, y, test_x, test_y = x[~held], y[~held], x[held][ranks[held].argsort()], y[held][ranks[held].argsort()]
     network = recipe.network.replace(layers=[layer.replace(frozen=False) for layer in recipe.network.layers])
     epochs = batches.epochs or batches.updates * batches.size / len(rows.x)
-    schedule = recipe.rate_shares(np.linspace(0, batches.updates - 1, min(batches.updates, 20_000)))
     first = [rows.first_weights[name] for name in network.shapes]
     data = x, y, test_x, test_y, len(rows.x) == batches.rows
-    return Setup(recipe, network, recipe.loss, epochs, recipe.peak_rate, schedule, first, goal, *data)
+    return Setup(recipe, network, recipe.loss, epochs, recipe.peak_rate, first, goal, *data)
 
 
 def _seconds(setup: Setup, repeats: int) -> tuple[float, float]:

@@ -11,6 +11,28 @@ from dropbench.network import Array, Model, Weights
 from dropbench.network.optimizers import Rule
 from dropbench.scripts.epochs import Batches, rate_curve
 from dropbench.scripts.losses import Loss
+from dropbench.scripts.stints import Curve, as_shares, peak
+
+
+class Schedule(Frozen):
+    """How a setting moves in a training of so many updates."""
+
+    curve: Curve
+    updates: int
+
+    def at(self, updates: Array) -> Array:
+        return rate_curve(self.curve, updates)
+
+    def spread_over(self, updates: int) -> Array:
+        """Its value at each update of a training of another length."""
+        return self.at(np.arange(updates) * self.updates // updates)
+
+
+class Handover(Frozen):
+    """A new optimizer takes over, with an empty state."""
+
+    after: float  # this share of the training
+    rule: Rule
 
 
 class WeightUse(Frozen):
@@ -20,7 +42,11 @@ class WeightUse(Frozen):
     first: Array  # a sample
     loaded: bool = False
     trained: bool = True
-    rate_share: float = 1.0
+    rule: Rule  # without its decay. A weight that is not trained has that of the first that is
+    rate_share: float = 1.0  # its peak rate, against the recipe's
+    schedules: dict[str, Schedule] = Field(default_factory=dict)  # with the rate's only if it is not the recipe's
+    handovers: tuple[Handover, ...] = ()
+    steps: float = 1.0  # of an optimizer, in each update of the model
     l2: float = 0.0  # from the optimizer and from the loss
     l1: float = 0.0
     weight_decay: float = 0.0
@@ -62,21 +88,30 @@ class Recipe(Frozen):
     loss: Loss | None
     scale: float | None  # of the gradient, against that of the mean loss
     gradients: Literal["fresh", "never_cleared", "lost"] = "fresh"
-    rule: Rule
     clip: tuple[str, float] | None
-    rates: tuple[tuple[int, float], ...]
+    rates: Curve  # of the first weight that is trained
     batches: Batches
     inputs: Spread | None
     changed_elsewhere: bool = False
     lines: dict[str, str] = Field(default_factory=dict)  # by topic
 
     @property
-    def peak_rate(self) -> float:
-        return max((rate for _, rate in self.rates), default=0.0)
+    def rule(self) -> Rule:
+        """Of the first weight."""
+        return self.weights[0].rule
 
-    def rate_shares(self, updates: Array) -> Array:
-        """The rate at each of these updates, as a share of its peak."""
-        return rate_curve(self.rates, updates) / (self.peak_rate or 1)
+    @property
+    def peak_rate(self) -> float:
+        return peak(self.rates)
+
+    def schedule(self, name: str = "rate", weight: WeightUse | None = None) -> Schedule:
+        """The recipe's, or a weight's. That of the rate gives shares of its peak."""
+        if weight and name in weight.schedules:
+            return weight.schedules[name]
+        if weight and name != "rate":
+            value = weight.l2 + weight.weight_decay if name == "decay" else getattr(weight.rule, name)
+            return Schedule(curve=((0, value),), updates=self.batches.updates)
+        return Schedule(curve=as_shares(self.rates), updates=self.batches.updates)
 
     def weights_in_order(self) -> list[WeightUse | None]:
         """For each weight of the network. A running statistic has none."""

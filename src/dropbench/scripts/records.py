@@ -11,6 +11,7 @@ from dropbench.scripts.events import Batch, Clip, DropoutCall, Framework, Head, 
 from dropbench.scripts.loss_fits import Fit
 from dropbench.scripts.losses import Loss
 from dropbench.scripts.places import Place
+from dropbench.scripts.stints import History, Stint
 
 
 class Look(IntEnum):
@@ -48,7 +49,7 @@ class Learner:
     source: Source | None = None
     furthest: int = 0  # the latest place in the source of a batch that it trained on
     # Its recipe.
-    rates: list[tuple[int, float]] = field(default_factory=list)  # each rate, with the first update that had it
+    stints: dict["Optimizer", Stint] = field(default_factory=dict)
     losses: Counter[str] = field(default_factory=Counter)
     loss: dict[str, Loss] = field(default_factory=dict)
     factors: list[tuple[int, float]] = field(default_factory=list)  # an update's rows, and each one's share
@@ -59,12 +60,8 @@ class Learner:
     layers_shadowed: int = 0
     layers_seconds: float = 0.0
 
-    def note_rate(self, read: Callable[[], float | None]) -> None:
-        """A rate that changes at every step is noted ever less often."""
-        rates = self.rates
-        is_due = not rates or self.updates - rates[-1][0] > len(rates) // 250
-        if is_due and (rate := read()) is not None and (not rates or rate != rates[-1][1]):
-            rates.append((self.updates, rate))
+    def history(self, weight: Weight) -> History:
+        return History(weight, self.stints.values())
 
 
 @dataclass
@@ -129,6 +126,7 @@ class Pass:
     norms: list[NormCall] = field(default_factory=list)
     heads: list[Head] = field(default_factory=list)
     fit: Fit | None = None
+    is_judged: bool = False  # by the first optimizer that applied its gradients
     recording: Any = None
     inner: dict[int, Head] = field(default_factory=dict)  # by place, for the gradients between the layers
     wants_layers: bool = False

@@ -11,7 +11,8 @@ from dropbench.network.losses import one_hot
 from dropbench.network.reference import Reference
 from dropbench.scripts.losses import Goal, Loss, classes_of, row_scores, smoothed
 from dropbench.scripts.networks import switched_off
-from dropbench.scripts.recipe import Recipe
+from dropbench.scripts.recipe import Recipe, WeightUse
+from dropbench.scripts.updaters import Updater, for_each_value, updaters_of
 
 SCORED_AT_ONCE = 500
 
@@ -25,7 +26,6 @@ class Setup:
     loss: Loss
     epochs: float
     rate: float
-    schedule: Array  # the share of the rate, from the training's start to its end
     first: list[Array]  # in the order of the network's weights
     goal: Goal
     x: Array
@@ -73,7 +73,7 @@ class Training:
             shape = self.weights[name].shape
             end = start + math.prod(setup.network.shapes[name])
             self.weights[name], start = self.flat[:, start:end].reshape(shape), end
-        self.factors = {key: self._for_each_value(key) for key in ("l2", "l1", "weight_decay", "rate_share")}
+        self.l1 = for_each_value(self._trained(), "l1")
         self.random = np.random.default_rng([1, *repeats])
 
     def _first(self, index: int) -> Array:
@@ -90,10 +90,8 @@ class Training:
     def _joined(self, arrays: Weights) -> Array:
         return np.concatenate([arrays[name].reshape(len(self.repeats), -1) for name in self.names], 1, dtype=np.float32)
 
-    def _for_each_value(self, key: str) -> Array | float:
-        factors = [getattr(self.uses[name], key) for name in self.names]
-        sizes = [math.prod(self.setup.network.shapes[name]) for name in self.names]
-        return factors[0] if len(set(factors)) == 1 else np.repeat(np.array(factors, np.float32), sizes)
+    def _trained(self) -> list[WeightUse]:
+        return [use for name in self.names if (use := self.uses[name])]
 
     def _reference(self, dropouts: list[bool], norms: bool) -> Reference:
         network = self.setup.network
@@ -122,13 +120,12 @@ class Training:
         first = self._reference([each.in_training != "off" for each in recipe.dropouts], recipe.norms_in_training)
         later = self._reference([each.in_training == "on" for each in recipe.dropouts], recipe.norms_in_training)
         targets, held = self._targets(), np.zeros_like(self.flat)
-        state: dict = {}
-        rates = setup.rate * setup.schedule[np.arange(updates) * len(setup.schedule) // updates]
+        updaters = updaters_of(recipe, self._trained(), setup.rate, updates)
         for number, rows in zip(range(0 if recipe.gradients == "lost" else updates), self._batches(), strict=False):
             gradient = self._gradient(first if number < setup.per_epoch else later, setup.x[rows], targets[rows])
             if recipe.gradients == "never_cleared":
                 gradient = held = held + gradient
-            state = self._update(gradient, state, float(rates[number]), number)
+            self._update(gradient, updaters, number)
         return self._score()
 
     def _targets(self) -> Array:
@@ -150,8 +147,8 @@ class Training:
             self.weights |= reference.statistics(values, self.weights)
         unreached = {name: np.zeros_like(self.weights[name]) for name in self.names if gradients.get(name) is None}
         gradient = self._joined(gradients | unreached)
-        if np.any(l1 := self.factors["l1"]):
-            gradient += l1 * np.sign(self.flat)
+        if np.any(self.l1):
+            gradient += self.l1 * np.sign(self.flat)
         return gradient
 
     def _clipped(self, gradient: Array) -> Array:
@@ -164,23 +161,16 @@ class Training:
         parts = np.split(gradient, ends[:-1], 1) if kind == "each_norm" else [gradient]
         return np.concatenate([optimizers.max_norm(each.T, limit).T for each in parts], 1)
 
-    def _update(self, gradient: Array, state: dict, rate: float, number: int) -> dict:
+    def _update(self, gradient: Array, updaters: list[tuple[slice, Updater]], number: int) -> None:
         gradient = self._clipped(gradient)
-        if np.any(l2 := self.factors["l2"]):
-            gradient = gradient + l2 * self.flat
-        rule = self.recipe.rule
-        change, state = optimizers.FORMULAS[rule.kind](optimizers.Update(rule, number, rate), gradient, state)
-        if np.any(decay := self.factors["weight_decay"]):
-            change = change + rate * decay * self.flat
-        share = self.factors["rate_share"]
-        self.flat -= change if np.all(share == 1) else change * share
+        for columns, updater in updaters:
+            self.flat[:, columns] -= updater.change(self.flat[:, columns], gradient[:, columns], number)
         for name in self.names:
             if (use := self.uses[name]) and use.max_norm:
                 weight = self.weights[name]
                 matrix = weight if self.is_stack else weight.reshape(-1, weight.shape[-1])
                 matrix = matrix.swapaxes(-1, -2) if use.max_norm_reversed else matrix
                 matrix[...] = optimizers.max_norm(matrix, use.max_norm)
-        return state
 
     def _score(self) -> Array:
         setup, recipe, parts = self.setup, self.recipe, []

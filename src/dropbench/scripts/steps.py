@@ -63,7 +63,8 @@ class Steps:
             change.weight.rule = change.weight.rule or change.rule
             change.weight.applied = change.applied
         matrices = [change for change in changes if change.weight.role == "weight"]
-        self.updated_weights = [
+        self.updated_weights = [each for each in self.updated_weights if each[1] not in updated]
+        self.updated_weights += [
             (learner, change.weight, change.live, learner.framework.array(change.live))
             for learner in optimizer.learners[:1]
             for change in matrices
@@ -113,7 +114,9 @@ class Steps:
                 if made in passes and made.weights:
                     self.modes.learned_from(made, updated, step)
                     made.site.first_update = made.site.first_update or backward.stack
-                    check_loss(made, self.evidence, self.findings, step)
+                    if not made.is_judged:
+                        check_loss(made, self.evidence, self.findings, step)
+                    made.is_judged = True
             for learner in dict.fromkeys(made.learner for made in backward.passes if made in passes):
                 shadowing.shadow(learner, backward, (account.factor or 1) / changes[0].divisor, self.findings, step)
         if passes and len(passes) == len(account.kept) and (fit := passes[-1].fit) and account.factor:
@@ -151,8 +154,6 @@ class Steps:
         framework = learner.framework.name
         for change in changes:
             weight, rule = change.weight, change.rule
-            if weight.rule is None and changes[0].rate:
-                weight.rate_share = change.rate / changes[0].rate
             if change.gradient is None:
                 continue
             if not np.isfinite(change.after).all() or not np.abs(change.gradient).max() < 1e18:

@@ -11,6 +11,18 @@ from dropbench.scripts.recipe import Recipe, WeightUse
 from dropbench.scripts.retraining import Setup
 
 Swap = Callable[[Setup, Setup], Setup]  # the first, with this one thing as the second has it
+HOW_IT_TRAINS = (
+    "trained",
+    "rule",
+    "rate_share",
+    "schedules",
+    "handovers",
+    "l2",
+    "l1",
+    "weight_decay",
+    "max_norm",
+    "max_norm_reversed",
+)
 
 
 def of_recipe(*fields: str) -> Swap:
@@ -55,8 +67,8 @@ def of_network(a: Setup, b: Setup) -> Setup:
     fits = networks.sizes(a.network) == networks.sizes(b.network)
     shapes = b.network.shapes.values()
     first = [each.reshape(shape) for each, shape in zip(a.first, shapes, strict=True)] if fits else b.first
-    own = ("trained", "rate_share", "l2", "l1", "weight_decay", "max_norm", "max_norm_reversed")
-    recipe = a.recipe.replace(weights=with_weights_of(b.recipe, a.recipe, *own).weights, network=b.recipe.network)
+    weights = with_weights_of(b.recipe, a.recipe, *HOW_IT_TRAINS).weights
+    recipe = a.recipe.replace(weights=weights, network=b.recipe.network)
     network = networks.with_dropouts(b.network, b.recipe.dropouts, a.recipe.dropouts)
     rows: dict = {name: networks.in_layout(getattr(a, name), a.network, b.network) for name in ("x", "test_x")}
     if a.network.inputs != b.network.inputs:
@@ -109,7 +121,29 @@ def of_loss(a: Setup, b: Setup) -> Setup:
 
 
 def of_optimizer(a: Setup, b: Setup) -> Setup:
-    return replace(of_recipe("rule")(a, b), rate=b.rate)
+    return replace(of_weights("rule", "rate_share")(a, b), rate=b.rate)
+
+
+def _of_each_weight(a: Setup, b: Setup, swap: Callable[[WeightUse, WeightUse], WeightUse]) -> Setup:
+    weights = tuple(map(swap, a.recipe.weights, counterparts(a.recipe, b.recipe)))
+    return replace(a, recipe=a.recipe.replace(weights=weights))
+
+
+def of_rules(*fields: str) -> Swap:
+    def of_one(own: WeightUse, other: WeightUse) -> WeightUse:
+        return own.replace(rule=own.rule.replace(**other.rule.model_dump(include={*fields})))
+
+    return lambda a, b: _of_each_weight(a, b, of_one)
+
+
+def of_schedule(name: str) -> Swap:
+    def swap(a: Setup, b: Setup) -> Setup:
+        def of_one(own: WeightUse, other: WeightUse) -> WeightUse:
+            return own.replace(schedules=own.schedules | {name: b.recipe.schedule(name, other)})
+
+        return _of_each_weight(a, b, of_one)
+
+    return swap
 
 
 def of_first_weights(a: Setup, b: Setup) -> Setup:

@@ -11,7 +11,19 @@ import numpy as np
 from dropbench.errors import brief
 from dropbench.network import Array
 from dropbench.scripts import places, rows, shadowing
-from dropbench.scripts.events import Batch, Change, Clip, Framework, Head, Live, LossCall, Weight, is_same, sample
+from dropbench.scripts.events import (
+    Batch,
+    Change,
+    Clip,
+    Framework,
+    Group,
+    Head,
+    Live,
+    LossCall,
+    Weight,
+    is_same,
+    sample,
+)
 from dropbench.scripts.evidence import Evidence, Squash
 from dropbench.scripts.findings import Findings
 from dropbench.scripts.inventory import Inventory
@@ -19,6 +31,7 @@ from dropbench.scripts.modes import Modes
 from dropbench.scripts.pace import MOST_BACKWARDS, MOST_UNREACHED, Pace
 from dropbench.scripts.records import Backward, Learner, Look, Pass, Site
 from dropbench.scripts.steps import Steps
+from dropbench.scripts.stints import Stint
 
 MOST_SCORED = 5000  # passes of one evaluation that are noted
 
@@ -225,9 +238,9 @@ class Watcher:
             raise Ended
 
     def update_ended(
-        self, live: Any, rate: Callable[[], float | None], weights: Iterable[Live], changes: list[Change] | None
+        self, live: Any, groups: Callable[[], list[Group] | None], weights: Iterable[Live], changes: list[Change] | None
     ) -> None:
-        """The rate and the weights are read only if they are needed."""
+        """The groups and the weights are read only if they are needed."""
         optimizer = self.known.optimizer(live)
         if changes is not None or not optimizer.updates:
             own = set(map(self.known.weights.get, weights))
@@ -235,14 +248,21 @@ class Watcher:
         if changes is not None:
             with self.guarded():
                 self.judge.update(optimizer, changes, self.backwards, self.backward_passes, self.pace.steps + 1)
+        else:
+            self.judge.updated_weights = []  # this update may have moved them too
         optimizer.updates += 1
         optimizer.mark, optimizer.was_close = self.backward_passes, changes is not None
         self.pace.updated(optimizer.was_close)
         learners = [learner for learner in optimizer.learners if learner.passed]
         for learner in learners:
-            learner.note_rate(rate)
             learner.updates += 1
             learner.passed = False
+        for learner in optimizer.learners:  # also those whose update another optimizer has counted
+            if learner.updates:
+                number = learner.updates - 1
+                if optimizer not in learner.stints:
+                    learner.stints[optimizer] = Stint(number)
+                learner.stints[optimizer].updated(number, groups, changes or [])
         if self.pending:
             with self.guarded():
                 self.resolve(learners)

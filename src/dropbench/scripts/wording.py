@@ -7,8 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from dropbench.network import Array, Operation
+from dropbench.network.optimizers import Rule
 from dropbench.scripts.epochs import rate_curve
 from dropbench.scripts.recipe import DropoutUse, Recipe, Spread, WeightUse
+from dropbench.scripts.stints import Curve
 
 MOST_LAYERS, MOST_MODELS = 24, 4  # that are spelled out
 LOSSES = {
@@ -113,13 +115,13 @@ def scale_text(recipe: Recipe) -> str:
     return next(fitting, f"{scale:g} × the mean")
 
 
-def optimizer_name(recipe: Recipe) -> str:
-    kind = recipe.rule.kind
+def optimizer_name(rule: Rule) -> str:
+    kind = rule.kind
     return OPTIMIZERS.get(kind, kind.capitalize() if kind.islower() else kind.removeprefix("the optimizer "))
 
 
-def optimizer_text(recipe: Recipe) -> str:
-    rule, words = recipe.rule, [optimizer_name(recipe)]
+def optimizer_text(rule: Rule) -> str:
+    words = [optimizer_name(rule)]
     if rule.momentum:
         words.append(f"{'Nesterov ' if rule.nesterov else ''}momentum {rule.momentum:g}")
     if rule.beta2:
@@ -133,20 +135,39 @@ def rate_text(recipe: Recipe) -> str:
     return f"{recipe.peak_rate:.4g}"
 
 
-def rule_setting_text(recipe: Recipe, name: str) -> str:
-    value = getattr(recipe.rule, name)
+def optimizers_and_rates_text(recipe: Recipe) -> str:
+    def text(weight: WeightUse) -> str:
+        return f"{optimizer_text(weight.rule)}, at a rate of {recipe.peak_rate * weight.rate_share:.4g}"
+
+    return of_trained(recipe, text)
+
+
+def handovers_text(weight: WeightUse) -> str:
+    def text(rule: Rule) -> str:
+        decay = rule.l2 or rule.weight_decay
+        more = [f"ε {epsilon_text(rule)}"] * bool(rule.epsilon) + [f"decay {decay:.3g}"] * bool(decay)
+        return ", ".join([optimizer_text(rule), *more])
+
+    parts = []
+    for rule, group in groupby(weight.handovers, lambda each: each.rule):
+        times = _shortened([f"{each.after:.0%}" for each in group], ", ")
+        parts.append(f"{text(rule)}, new after {times} of the updates")
+    return _shortened(parts, "; ") or "none"
+
+
+def rule_setting_text(rule: Rule, name: str) -> str:
+    value = getattr(rule, name)
     return MODES[value] if isinstance(value, bool) else f"{value:g}"
 
 
-def epsilon_text(recipe: Recipe) -> str:
-    rule = recipe.rule
+def epsilon_text(rule: Rule) -> str:
     sides = {"adam": ("before the bias correction", "after the bias correction")}
     sides |= dict.fromkeys(("rmsprop", "adagrad"), ("inside the root", "outside the root"))
     return f"{rule.epsilon:g} {sides.get(rule.kind, ('', ''))[rule.epsilon_outside]}".strip()
 
 
-def momentum_form_text(recipe: Recipe) -> str:
-    return f"the rate {'outside' if recipe.rule.rate_outside else 'inside'} the velocity"
+def momentum_form_text(rule: Rule) -> str:
+    return f"the rate {'outside' if rule.rate_outside else 'inside'} the velocity"
 
 
 def norm_mode_text(recipe: Recipe) -> str:
@@ -154,8 +175,16 @@ def norm_mode_text(recipe: Recipe) -> str:
     return f"{used[recipe.norms_in_training]} in training and {used[recipe.norms_at_inference]} at inference"
 
 
-def schedule_text(recipe: Recipe) -> str:
-    rates, updates = recipe.rates, recipe.batches.updates
+def schedule_text(recipe: Recipe, name: str = "rate") -> str:
+    def text(weight: WeightUse) -> str:
+        factor = recipe.peak_rate * weight.rate_share if name == "rate" else 1
+        curve = tuple((start, factor * value) for start, value in recipe.schedule(name, weight).curve)
+        return _curve_text(curve, recipe.batches.updates)
+
+    return of_trained(recipe, text)
+
+
+def _curve_text(rates: Curve, updates: int) -> str:
     if len(rates) < 2:
         return "constant"
     if len(rates) <= 4:
@@ -173,6 +202,12 @@ def by_role(recipe: Recipe, text: Callable[[WeightUse], str], nothing: str = "no
             whole = texts[0] if len(set(texts)) == 1 else _shortened([each or "none" for each in texts], " / ")
             roles.setdefault(whole, []).append(name)
     return "; ".join(f"{' and '.join(names)}: {whole}" for whole, names in roles.items()) or nothing
+
+
+def of_trained(recipe: Recipe, text: Callable[[WeightUse], str]) -> str:
+    """Said once if it holds for all weights that are trained."""
+    texts = {text(weight) for weight in recipe.weights if weight.trained} or {text(recipe.weights[0])}
+    return texts.pop() if len(texts) == 1 else by_role(recipe, lambda weight: text(weight) if weight.trained else "")
 
 
 def decay_text(weight: WeightUse) -> str:
@@ -236,17 +271,21 @@ def spread_text(spread: Spread) -> str:
 
 def lines(recipe: Recipe) -> list[Line]:
     batches, inputs = recipe.batches, recipe.inputs
+    is_handed_over = any(weight.handovers for weight in recipe.weights)
+    moving = sorted({name for weight in recipe.weights for name in weight.schedules} - {"rate"})
     found = [
         Line("layers", "layers", layers_text(recipe)),
         Line("dropout", "dropout", dropout_text(recipe)),
         Line("loss", "loss", loss_text(recipe)),
         Line("loss", "reduction", scale_text(recipe)),
-        Line("optimizer", "optimizer", optimizer_text(recipe)),
+        Line("optimizer", "optimizer", of_trained(recipe, lambda weight: optimizer_text(weight.rule))),
         Line("optimizer", "learning rate", rate_text(recipe)),
-        Line("optimizer", "ε", epsilon_text(recipe) if recipe.rule.epsilon else ""),
+        Line("optimizer", "ε", of_trained(recipe, lambda each: epsilon_text(each.rule) if each.rule.epsilon else "")),
         Line("optimizer", "groups", by_role(recipe, group_text, "")),
         Line("optimizer", "clipping", clip_text(recipe) if recipe.clip else ""),
+        Line("optimizer", "change of optimizer", of_trained(recipe, handovers_text) if is_handed_over else ""),
         Line("schedule", "schedule", schedule_text(recipe)),
+        *(Line("schedule", f"{name}'s schedule", schedule_text(recipe, name)) for name in moving),
         Line("regularization", "decay", by_role(recipe, decay_text)),
         Line("regularization", "limits", by_role(recipe, limit_text, "")),
         Line("init", "first weights", by_role(recipe, first_text)),
