@@ -61,6 +61,14 @@ def test_the_contents_lead_to_every_section(phone, kind):
         assert on_screen(phone.locator(":target > h2"))
 
 
+@pytest.mark.parametrize("kind", ["sound"])
+def test_the_checks_of_masks_claim_only_what_a_watched_script_shows(phone):
+    said = phone.locator(".about").all_text_contents()
+    assert any("seeds the generator" in each for each in said)
+    assert any("repeats its mask" in each for each in said)
+    assert not any(claim in each for each in said for claim in ("another seed", "independent", "right spread"))
+
+
 @pytest.mark.parametrize("kind", ["mistaken", "compared"])
 def test_a_failure_starts_open_and_is_linked(phone, results, kind):
     assert "keep_prob = 0.8 is passed as the drop rate" in phone.locator("main > *").first.inner_text()
