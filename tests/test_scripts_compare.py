@@ -66,7 +66,7 @@ SLIGHT = {
         edited(TWO_DROPOUTS, "self.training", "True"),
         edited(TWO_DROPOUTS, "model.eval()", "model.eval(), model.drop.train()"),
     ],
-    "split's part": [SPLIT, edited(SPLIT, "[0])", "[1])")],
+    "values that a layer takes": [SPLIT, edited(SPLIT, "[0])", "[1])")],
 }
 
 

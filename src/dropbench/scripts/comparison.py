@@ -4,23 +4,13 @@ from typing import Any
 
 from dropbench.judge.findings import Check, skipped
 from dropbench.reporting.phrases import counted
-from dropbench.scripts import differences_network, differences_optimizer, differences_training, measuring
-from dropbench.scripts.differences import close
-from dropbench.scripts.differences_data import in_data
-from dropbench.scripts.recipe import Recipe, Watched
+from dropbench.scripts import differences_network, differences_optimizer, differences_training, forms, measuring
+from dropbench.scripts.differences import Difference, close
+from dropbench.scripts.differences_data import in_data, shared_columns
+from dropbench.scripts.recipe import Recipe, Rows, Watched
 from dropbench.study.statistics import Interval
 
 COLUMNS = ["topic", "a", "b", "effect", "low", "high", "setting", "verdict", "edit", "where"]
-FINDERS = {
-    "layers": differences_network.in_layers,
-    "dropout": differences_network.in_dropout,
-    "loss": differences_training.in_loss,
-    "optimizer": differences_optimizer.in_optimizer,
-    "schedule": differences_optimizer.in_schedule,
-    "regularization": differences_training.in_regularization,
-    "init": differences_network.in_init,
-    "batches": differences_training.in_batches,
-}
 SHOWN = 40  # characters of two values in a sentence
 NEAREST_LINE = {"schedule": "optimizer", "regularization": "optimizer", "data": "batches"}
 
@@ -39,8 +29,7 @@ def compared(labels: list[str], found: list[Watched]) -> tuple[dict[str, Any], l
     (a, b), rows = [each.recipes[0] for each in found], [each.rows for each in found]
     if all(weight.rule.kind == "sgd" for weight in (*a.weights, *b.weights)):
         a, b = _in_terms_of(a, a), _in_terms_of(b, a)
-    listed = [(topic, each) for topic, finder in FINDERS.items() for each in finder(a, b)]
-    listed += [("data", each) for each in in_data(a, b, rows[0], rows[1], notes)]
+    listed = _differences(a, b, rows[0], rows[1], notes)
 
     effects: list[Interval | None] = [None] * len(listed)
     gap = {"obstacle": next(filter(None, map(measuring.obstacle, labels, (a, b), rows)), "")}
@@ -53,6 +42,26 @@ def compared(labels: list[str], found: list[Watched]) -> tuple[dict[str, Any], l
         table.append([topic, each.value(a), each.value(b), *figures, each.setting, _verdict(effect), edit, where])
     check = _same_recipe(labels[0], table, gap)
     return {"checks": [check], "differences": {"columns": COLUMNS, "rows": table}, "gap": gap}, notes
+
+
+def _differences(
+    a: Recipe, b: Recipe, one: Rows | None, other: Rows | None, notes: list[str]
+) -> list[tuple[str, Difference]]:
+    """Each with its topic."""
+    columns = shared_columns(a, b, one, other)
+    both = forms.closest(a.network, b.network, columns) if a.network and b.network else None
+    found = {
+        "layers": differences_network.in_layers(a, b, both, columns),
+        "dropout": differences_network.in_dropout(a, b, both),
+        "loss": differences_training.in_loss(a, b),
+        "optimizer": differences_optimizer.in_optimizer(a, b),
+        "schedule": differences_optimizer.in_schedule(a, b),
+        "regularization": differences_training.in_regularization(a, b),
+        "init": differences_network.in_init(a, b),
+        "batches": differences_training.in_batches(a, b),
+        "data": in_data(a, b, one, other, notes),
+    }
+    return [(topic, each) for topic, own in found.items() for each in own]
 
 
 def _in_terms_of(recipe: Recipe, other: Recipe) -> Recipe:

@@ -16,6 +16,11 @@ class Difference(NamedTuple):
     where: str = ""  # in the second, if that is not its topic's line
 
 
+def either(a: Recipe, first: str, second: str) -> Callable[[Recipe], str]:
+    """Values that can be put only by contrast."""
+    return lambda recipe: first if recipe is a else second
+
+
 def paired_weights(a: Recipe, b: Recipe) -> list[tuple[WeightUse, WeightUse]]:
     """Each weight of either recipe with its counterpart, the first recipe's ahead."""
     return list(zip([*a.weights, *counterparts(b, a)], [*counterparts(a, b), *b.weights], strict=True))

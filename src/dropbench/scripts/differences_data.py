@@ -1,20 +1,41 @@
 """How the rows of two scripts differ."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
+from dropbench.network import Array
+from dropbench.porting.canonical import plain_view
+from dropbench.porting.pairing import layouts
 from dropbench.scripts import networks, swaps, wording
-from dropbench.scripts.differences import Difference
+from dropbench.scripts.differences import Difference, either
 from dropbench.scripts.recipe import Recipe, Rows, Spread
+
+
+def shared_columns(a: Recipe, b: Recipe, one: Rows | None, other: Rows | None) -> Array | None:
+    """Where each value of the second's rows stands in the first's, if they are the same rows in some layout."""
+    if not (a.network and b.network and one and other) or one.x.shape != other.x.shape:
+        return None
+    if not a.network.inputs == b.network.inputs == one.x.shape[1]:
+        return None
+    view = plain_view(networks.input_shape(a.network))
+    orders = [each.ravel() for each, _ in layouts(view, networks.input_shape(b.network)) if each.size == one.x.shape[1]]
+    theirs = _some_columns(other.x)
+    orders.append(np.arange(one.x.shape[1]))  # a script may reshape where it should transpose
+    return next((each for each in orders if _are_equal(_some_columns(one.x[:, each]), theirs)), None)
+
+
+def _some_columns(x: Array) -> Array:
+    """Sorted, as the order of the rows is all one."""
+    return np.sort(x[:, :: -(-x.shape[1] // 64)].astype(float), 0)
+
+
+def _are_equal(one: Array, other: Array) -> bool:
+    return np.allclose(one, other, rtol=1e-4, atol=1e-5 * np.abs(one).max())
 
 
 def in_data(a: Recipe, b: Recipe, one: Rows | None, other: Rows | None, notes: list[str]) -> Iterator[Difference]:
     """At most one, as one swap brings all of the second's rows."""
-
-    def either(first: str, second: str) -> Callable[[Recipe], str]:
-        return lambda recipe: first if recipe is a else second
-
     relation = _relation(a, b, one, other) if one and other else ""
     is_reordered = bool(a.network and b.network and networks.input_shape(a.network) != networks.input_shape(b.network))
     is_unlike = a.inputs and b.inputs and not _is_alike(a.inputs, b.inputs, is_reordered)
@@ -26,9 +47,9 @@ def in_data(a: Recipe, b: Recipe, one: Rows | None, other: Rows | None, notes: l
         yield Difference("training rows", _rows_text, f"train on the same {a.batches.rows:,} rows", swaps.of_data)
     elif relation == "relabelled" or (relation != "same" and one and other and _has_other_targets(one, other)):
         edit = "give each row the target that the first script gives it"
-        yield Difference("targets", either("as given", "others"), edit, swaps.of_data)
+        yield Difference("targets", either(a, "as given", "others"), edit, swaps.of_data)
     elif len(scored) == 2 and not _is_alike(scored[0], scored[1], is_reordered):
-        text = either(*map(wording.spread_text, scored))
+        text = either(a, *map(wording.spread_text, scored))
         yield Difference("scale of the scored rows", text, "scale the scored rows to {}", swaps.of_data)
     elif relation == "other":
         notes.append("The scripts train on different rows, which are alike in number and scale.")
@@ -48,8 +69,10 @@ def _relation(a: Recipe, b: Recipe, one: Rows, other: Rows) -> str:
     if (len(one.x), len(other.x)) != (a.batches.rows, b.batches.rows) or one.x.shape != other.x.shape:
         return ""
     tables = [one.x, networks.in_layout(other.x, b.network, a.network) if a.network and b.network else other.x]
-    columns = [np.sort(each[:, :: -(-each.shape[1] // 64)].astype(float), 0) for each in tables]
-    if np.allclose(columns[0], columns[1], rtol=1e-4, atol=1e-5 * np.abs(columns[0]).max()):
+    if (order := shared_columns(a, b, one, other)) is not None:
+        tables = [one.x[:, order], other.x]
+    columns = [_some_columns(each) for each in tables]
+    if _are_equal(*columns):
         if one.y.shape != other.y.shape:
             return "same"
         targets = [each.y.reshape(len(each.y), -1)[:, :64] for each in (one, other)]

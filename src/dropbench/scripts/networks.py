@@ -6,35 +6,38 @@ from typing import Any
 import numpy as np
 
 from dropbench.network import Array, Model, Operation, Shape
-from dropbench.network.operations.arrangement import Flatten, Reshape, Transpose
+from dropbench.network.operations.arrangement import Crop, Flatten, Reshape, Split, Transpose
 from dropbench.network.operations.base import operation
 from dropbench.network.operations.pooling import AveragePool
 from dropbench.network.operations.windows import Windowed
 from dropbench.scripts.recipe import DropoutUse
 
 BESIDE_THE_POINT = {"name", "inputs", "frozen", "shares", "channels_last"}
+OF_THE_LAYOUT = {"axis", "axes", "keep_axes"}  # what these do shows in the canonical form
 COMMUTING = ("relu", "leaky_relu")  # dropout does the same before and after these
 
 
 def core(network: Model) -> list[int]:
-    """The layers that compute or select. From random first weights, the order of a layer's values is all one."""
-    layers = enumerate(network.layers)
-    return [i for i, layer in layers if i not in network.noise and not isinstance(layer, Flatten | Reshape | Transpose)]
+    """The layers that compute. What the others do shows in the values that these take."""
+    picking = Flatten | Reshape | Transpose | Split | Crop
+    return [i for i, layer in enumerate(network.layers) if i not in network.noise and not isinstance(layer, picking)]
 
 
 def settings(network: Model) -> list[dict[str, Any]]:
-    """Of each layer of the core, written in one way where frameworks have several."""
-    found = []
-    for place in core(network):
-        layer = network.layers[place]
-        own = layer.model_dump(exclude=BESIDE_THE_POINT | ({"slope"} if layer.kind != "leaky_relu" else set()))
-        if isinstance(layer, Windowed):
-            windows = layer.windows(network.input_shape(place))
-            own |= {name: getattr(windows, name) for name in own.keys() & {"kernel", "stride", "dilation", "padding"}}
-            if isinstance(layer, AveragePool) and not np.any(windows.padding):
-                own["count_padding"] = False
-        found.append({name: float(f"{each:.5g}") if isinstance(each, float) else each for name, each in own.items()})
-    return found
+    """Of each layer of the core."""
+    return [layer_settings(network.layers[place], network.input_shape(place)) for place in core(network)]
+
+
+def layer_settings(layer: Operation, shape: Shape) -> dict[str, Any]:
+    """Written in one way where frameworks have several."""
+    unused = {"slope"} if layer.kind != "leaky_relu" else set()
+    own = layer.model_dump(exclude=BESIDE_THE_POINT | OF_THE_LAYOUT | unused)
+    if isinstance(layer, Windowed):
+        windows = layer.windows(shape)
+        own |= {name: getattr(windows, name) for name in own.keys() & {"kernel", "stride", "dilation", "padding"}}
+        if isinstance(layer, AveragePool) and not np.any(windows.padding):
+            own["count_padding"] = False
+    return {name: float(f"{each:.5g}") if isinstance(each, float) else each for name, each in own.items()}
 
 
 def wiring(network: Model) -> list[tuple[int, ...]]:

@@ -6,6 +6,7 @@ from itertools import chain, repeat
 
 import numpy as np
 
+from dropbench.network import Array
 from dropbench.scripts import networks
 from dropbench.scripts.recipe import Recipe, WeightUse
 from dropbench.scripts.retraining import Setup
@@ -75,6 +76,21 @@ def of_network(a: Setup, b: Setup) -> Setup:
         rows = {name: getattr(b, name) for name in ("x", "y", "test_x", "test_y")}
     loss = a.loss if a.network.widths[-1] == b.network.widths[-1] else b.loss
     return replace(a, recipe=recipe, network=network, first=first, loss=loss, **rows)
+
+
+def of_values_taken(columns: Array | None) -> Swap:
+    """`columns` leads from the first's rows to the second's, where they are the same rows."""
+
+    def swap(a: Setup, b: Setup) -> Setup:
+        swapped = of_network(a, b)
+        return swapped if columns is None else replace(swapped, x=a.x[:, columns], test_x=a.test_x[:, columns])
+
+    return swap
+
+
+def of_dropouts_places(a: Setup, b: Setup) -> Setup:
+    """For two networks that differ in nothing else."""
+    return replace(of_network(a, b), network=b.network)
 
 
 def of_layers(ranks: list[int], name: str) -> Swap:
