@@ -70,7 +70,7 @@ class OptimizerTaps:
             self.changes = []
             for name, kind in CLIPS.items():
                 if limit := getattr(optimizer, name):
-                    watcher.clipped(Clip(kind, float(limit)))
+                    watcher.clipped(Clip(kind, float(limit), tuple(self.before)))
         try:
             with watcher.within():
                 result = original(optimizer, grads, None if trainable_variables is None else variables)

@@ -90,7 +90,7 @@ class OptimizerTaps:
         """Read after the update, as that advances the schedule first."""
         rule, gradient = rule_of(optimizer, index), given * np.float32(optimizer.rescale_grad)
         if limit := optimizer.clip_gradient:
-            self.watcher.clipped(Clip("value", limit))
+            self.watcher.clipped(Clip("value", limit, (id(live),)))
             decay = 0 if rule.kind == "sgd" else np.float32(rule.l2) * before  # the others clip it too
             gradient = np.where(np.abs(gradient + decay) > limit, np.sign(gradient + decay) * limit - decay, gradient)
         if "velocity" in state:

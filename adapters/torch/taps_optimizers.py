@@ -73,12 +73,17 @@ class OptimizerTaps:
         for kind in vars(lr_scheduler).values():
             if isinstance(kind, type) and issubclass(kind, lr_scheduler.LRScheduler) and "step" in vars(kind):
                 patches.around(kind, "step", self._scheduled)
-        patches.before(torch.nn.utils, "clip_grad_norm_", partial(self._clipped, "norm", "max_norm"))
-        patches.before(torch.nn.utils, "clip_grad_value_", partial(self._clipped, "value", "clip_value"))
+        patches.around(torch.nn.utils, "clip_grad_norm_", partial(self._clipped, "norm", "max_norm"))
+        patches.around(torch.nn.utils, "clip_grad_value_", partial(self._clipped, "value", "clip_value"))
 
-    def _clipped(self, kind: Any, name: str, /, *args: Any, **kwargs: Any) -> None:
-        if (limit := float(args[1] if len(args) > 1 else kwargs[name])) < float("inf"):
-            self.watcher.clipped(Clip(kind, limit))
+    def _clipped(self, kind: Any, name: str, original: Callable, /, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)  # a generator runs only once
+        result = original(parameters, *args, **kwargs)
+        limit = float(args[0] if args else kwargs[name])
+        order = float(args[1] if kind == "norm" and args[1:] else kwargs.get("norm_type", 2))
+        if parameters and limit < float("inf"):
+            self.watcher.clipped(Clip(kind, limit, tuple(map(id, parameters)), order))
+        return result
 
     def _scheduled(self, original: Callable, scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:
         """A scheduler steps once as it is made."""

@@ -40,7 +40,7 @@ def compared(labels: list[str], found: list[Watched]) -> tuple[dict[str, Any], l
         where = each.where or b.lines.get(topic) or b.lines.get(NEAREST_LINE.get(topic, ""), "")
         figures, edit = effect[:3] if effect else [None] * 3, each.edit.replace("{}", each.value(a))
         table.append([topic, each.value(a), each.value(b), *figures, each.setting, _verdict(effect), edit, where])
-    check = _same_recipe(labels[0], table, gap)
+    check = _same_recipe(labels[0], table, gap, a)
     return {"checks": [check], "differences": {"columns": COLUMNS, "rows": table}, "gap": gap}, notes
 
 
@@ -71,7 +71,8 @@ def _in_terms_of(recipe: Recipe, other: Recipe) -> Recipe:
         for each in recipe.weights
     )
     recipe = recipe.replace(weights=tuple(weights))
-    if not recipe.scale or not other.scale or recipe.clip or close(recipe.scale, other.scale):
+    is_clipped = any(each.clip for each in recipe.weights)
+    if not recipe.scale or not other.scale or is_clipped or close(recipe.scale, other.scale):
         return recipe
     factor = recipe.scale / other.scale
     if not close(recipe.peak_rate * factor, other.peak_rate):
@@ -92,7 +93,7 @@ def _verdict(found: Interval | None) -> str:
     return "helps" if found.low > 0 else "hurts" if found.high < 0 else "not distinguishable"
 
 
-def _same_recipe(first_script: str, table: list[list], gap: dict[str, Any]) -> Check:
+def _same_recipe(first_script: str, table: list[list], gap: dict[str, Any], recipe: Recipe) -> Check:
     if table:
         first = dict(zip(COLUMNS, table[0], strict=True))
         values = f" ({first['b']} in place of {first['a']})" if len(first["a"] + first["b"]) < SHOWN else ""
@@ -100,6 +101,9 @@ def _same_recipe(first_script: str, table: list[list], gap: dict[str, Any]) -> C
         cause = f"its recipe differs from that of {first_script} in {first['setting']}{values}{more}"
         told = {"cause": cause, "fix": first["edit"], "where": first["where"]}
         return Check(check="same_recipe", status="fail", cause_id="other_recipe", **told)
+    if recipe.gradients_changed or recipe.changed_elsewhere:
+        what = "gradients" if recipe.gradients_changed else "weights"
+        return skipped("same_recipe", f"both scripts change their {what} by hand, and those changes cannot be compared")
     if measuring.is_beyond_chance(gap):
         return skipped("same_recipe", "no difference was found, but the scores are too far apart for one recipe")
     return Check(check="same_recipe", status="pass")

@@ -10,7 +10,7 @@ from dropbench.scripts.epochs import Batches
 from dropbench.scripts.events import DropoutCall, Weight
 from dropbench.scripts.findings import Findings
 from dropbench.scripts.losses import Loss
-from dropbench.scripts.recipe import DropoutUse, Handover, Recipe, Rows, Schedule, Spread, WeightUse
+from dropbench.scripts.recipe import Clipping, DropoutUse, Handover, Recipe, Rows, Schedule, Spread, WeightUse
 from dropbench.scripts.records import Learner, Site
 from dropbench.scripts.stints import as_shares, peak
 
@@ -36,10 +36,10 @@ def recipe_of(learner: Learner, batches: Batches, findings: Findings) -> Recipe:
         loss=_loss_of(learner),
         scale=float(f"{np.median(shares):.3g}") if shares else None,
         gradients="lost" if lost else "never_cleared" if findings.has("gradients_never_cleared") else "fresh",
-        clip=learner.clip,
         rates=learner.history(lead).rates(learner.updates),
         batches=batches,
         inputs=Spread.of(np.concatenate(learner.some_rows)) if learner.some_rows else None,
+        gradients_changed=learner.gradients_changed,
         changed_elsewhere=learner.changed_elsewhere,
         lines={topic: str(place) for topic, place in places.items()},
     )
@@ -70,9 +70,22 @@ def _use_of(weight: Weight, name: str, learner: Learner, lead: Weight) -> Weight
         rate_share=float(f"{peak(rates) / peak(common):.4g}") if peak(common) else 1.0,
         schedules={setting: Schedule(curve=curve, updates=updates) for setting, curve in curves.items()},
         handovers=tuple(Handover(after=start / updates, rule=new) for start, new in later),
+        clip=_clipping(weight, learner),
         steps=round(history.steps(), 2),
         **same,
     )
+
+
+def _clipping(weight: Weight, learner: Learner) -> Clipping | None:
+    if (clip := weight.clip) is None:
+        return None
+    found = Clipping(kind=clip.kind, limit=clip.limit, order=f"{clip.order:g}")
+    if clip.kind != "norm" or not clip.weights:
+        return found
+    if len(clip.weights) == 1:
+        return found.replace(kind="each_norm")
+    is_in = [each.identity in clip.weights for each in learner.weights if _is_trained(each)]
+    return found if all(is_in) else found.replace(group=is_in.index(True))
 
 
 def _dropout_use(call: DropoutCall, learner: Learner, learning: list[Site]) -> DropoutUse:

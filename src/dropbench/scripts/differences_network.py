@@ -1,7 +1,7 @@
 """How two recipes differ in their layers, their dropout and their first weights."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import get_args
 
@@ -74,7 +74,7 @@ def _setting_text(rank: int, name: str, recipe: Recipe) -> str:
 def in_dropout(a: Recipe, b: Recipe, forms: tuple[Form, Form] | None) -> Iterator[Difference]:
     unequal = [(own, other) for own, other in zip(a.dropouts, b.dropouts, strict=False) if own.rate != other.rate]
     where = (unequal[0][1].where if unequal else "") or next((each.where for each in b.dropouts), b.lines["layers"])
-    order = partial(wording.layers_text, with_dropout=True)
+    order: Callable[[Recipe], str] = partial(wording.layers_text, with_dropout=True)
     if networks.layout(a.dropouts) != networks.layout(b.dropouts):
         edit = "use dropout of {}" if a.dropouts else "remove the dropout"
         yield Difference("dropout", partial(wording.dropout_text, with_modes=False), edit, swaps.of_dropouts, where)
@@ -85,7 +85,13 @@ def in_dropout(a: Recipe, b: Recipe, forms: tuple[Form, Form] | None) -> Iterato
         yield Difference("dropout rate", wording.dropout_rate_text, edit, swaps.of_dropouts, where)
     elif forms and forms[0].layers == forms[1].layers and forms[0].taken == forms[1].taken:
         if forms[0].draws != forms[1].draws:
-            yield Difference("dropout's place", order, "order the layers {}", swaps.of_dropouts_places, where)
+            text, edit = order, "order the layers {}"
+            if order(a) == order(b):
+                text, edit = (
+                    either(a, "as given", "on other values"),
+                    "drop on the same branches and along the same axes",
+                )
+            yield Difference("dropout's place", text, edit, swaps.of_dropouts_places, where)
     elif a.network and b.network and networks.moves_dropout(a.network, b.network):
         yield Difference("dropout's place", order, "order the layers {}", swaps.of_dropouts, where)
     for name, setting in (("in_training", "dropout in training"), ("at_inference", "dropout at inference")):

@@ -27,8 +27,15 @@ def in_optimizer(a: Recipe, b: Recipe) -> Iterator[Difference]:
         yield from _in_settings(a, b)
     else:  # a rate means nothing apart from its optimizer
         yield Difference("optimizer", wording.optimizers_and_rates_text, "use {}", swaps.of_optimizer)
-    if a.clip != b.clip:
-        yield Difference("clipping", wording.clip_text, "clip {}" if a.clip else "do not clip", swaps.of_recipe("clip"))
+    if any(own.clip != other.clip for own, other in pairs):
+        edit = "clip {}, after the backward pass and before the update"
+        edit = edit if any(weight.clip for weight in a.weights) else "do not clip"
+        yield Difference(
+            "clipping", partial(wording.of_trained, text=wording.clip_text), edit, swaps.of_weights("clip")
+        )
+    if a.gradients_changed != b.gradients_changed:
+        setting, edit = "change to the gradients by hand", "make the same changes to the gradients before each update"
+        yield Difference(setting, lambda each: "some" if each.gradients_changed else "none", edit, None)
     if a.gradients != b.gradients:
         edit = "clear the gradients once in each step, before the backward pass"
         yield Difference("gradients", lambda each: each.gradients.replace("_", " "), edit, swaps.of_recipe("gradients"))

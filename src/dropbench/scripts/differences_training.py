@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from dropbench.scripts import swaps, wording
-from dropbench.scripts.differences import Difference, close, weights_differ
+from dropbench.scripts.differences import Difference, close, either, weights_differ
 from dropbench.scripts.recipe import Recipe
 
 SHUFFLE = {"torch": "the DataLoader", "keras": "fit", "mxnet": "the DataLoader or NDArrayIter"}
@@ -55,5 +55,21 @@ def in_batches(a: Recipe, b: Recipe) -> Iterator[Difference]:
     if one.last and other.last and one.last != other.last:
         swap = swaps.of_part("batches", "last")
         yield Difference("short last batch", wording.last_batch_text, LAST_BATCH[one.last], swap)
+    yield from _in_coverage(a, b)
     if one.updates != other.updates and not (one.epochs and close(one.epochs, other.epochs)):
         yield Difference("length of training", wording.length_text, "train for {}", swaps.of_setup("epochs"))
+
+
+def _in_coverage(a: Recipe, b: Recipe) -> Iterator[Difference]:
+    """Augmented rows are ever new, and rows that are drawn with replacement come again within an epoch."""
+    one, other = a.batches, b.batches
+    if (one.rows and other.rows and one.rows != other.rows) or (one.last and other.last and one.last != other.last):
+        return  # that is a difference already
+    ours, theirs = dict(one.coverage), dict(other.coverage)
+    shared = sorted(ours.keys() & theirs.keys())
+    for count in [each for each in shared if each in (one.rows, shared[-1])]:
+        fewer, more = sorted((ours[count], theirs[count]))
+        if more - fewer > 0.05 * more + 3 * more**0.5:
+            text = either(a, *(f"{each[count]:,} different rows in the first {count:,}" for each in (ours, theirs)))
+            yield Difference("variety of the rows", text, "sample and augment the rows as the first script does", None)
+            return

@@ -21,6 +21,7 @@ class Batches(Frozen):
     rows: int | None = None
     shuffled: bool | None = None
     last: Literal["kept", "dropped", "padded", "weighted_as_full"] | None = None  # a short last batch, if there is one
+    coverage: tuple[tuple[int, int], ...] = ()  # as training goes on: the rows it took, and how many of them differ
 
     @property
     def epochs(self) -> float | None:
@@ -28,9 +29,22 @@ class Batches(Frozen):
 
 
 def batches_of(learner: Learner) -> Batches:
-    steps, source = learner.steps, learner.source
-    if not steps:
+    if not learner.steps:
         return Batches(size=0, updates=learner.updates)
+    batches = _sizes_and_order(learner)
+    return batches.replace(coverage=_coverage(learner.steps, batches.rows))
+
+
+def _coverage(steps: list[Array], rows: int | None) -> tuple[tuple[int, int], ...]:
+    """At counts of rows that two scripts share, whatever their batch sizes."""
+    prints = np.concatenate(steps)
+    first = np.unique(prints, return_index=True)[1]
+    counts = {rows or 1, *(2**power for power in range(len(prints).bit_length()))}
+    return tuple((count, int(np.sum(first < count))) for count in sorted(counts) if count <= len(prints))
+
+
+def _sizes_and_order(learner: Learner) -> Batches:
+    steps, source = learner.steps, learner.source
     sizes = np.array([len(each) for each in steps])
     size = int(sizes[:50].max() if len(sizes) < 4 else np.quantile(sizes, 0.75, method="higher"))
     per_epoch, is_padded = _epoch_by_repeats(steps)

@@ -62,6 +62,7 @@ class Weight:
     used: int = 0  # the shadowed updates that followed a pass through it
     had_gradient: bool = False
     rule: Rule | None = None
+    clip: "Clip | None" = None
     applied: Array | None = None  # a sample of the gradient in its last update
 
 
@@ -139,6 +140,8 @@ class Group(NamedTuple):
 class Clip(NamedTuple):
     kind: Literal["norm", "each_norm", "value"]
     limit: float
+    weights: tuple[int, ...] = ()  # the ids of their live tensors, where the call shows them
+    order: float = 2.0  # of the norm
 
 
 class Source(NamedTuple):

@@ -35,6 +35,13 @@ class Handover(Frozen):
     rule: Rule
 
 
+class Clipping(Frozen):
+    kind: str
+    limit: float
+    order: str = "2"  # of the norm; it may be "inf"
+    group: int | None = None  # the first of the weights that share the norm, unless all do
+
+
 class WeightUse(Frozen):
     name: str  # in the network, where that is known
     role: str
@@ -46,6 +53,7 @@ class WeightUse(Frozen):
     rate_share: float = 1.0  # its peak rate, against the recipe's
     schedules: dict[str, Schedule] = Field(default_factory=dict)  # with the rate's only if it is not the recipe's
     handovers: tuple[Handover, ...] = ()
+    clip: Clipping | None = None
     steps: float = 1.0  # of an optimizer, in each update of the model
     l2: float = 0.0  # from the optimizer and from the loss
     l1: float = 0.0
@@ -88,10 +96,10 @@ class Recipe(Frozen):
     loss: Loss | None
     scale: float | None  # of the gradient, against that of the mean loss
     gradients: Literal["fresh", "never_cleared", "lost"] = "fresh"
-    clip: tuple[str, float] | None
     rates: Curve  # of the first weight that is trained
     batches: Batches
     inputs: Spread | None
+    gradients_changed: bool = False  # by hand
     changed_elsewhere: bool = False
     lines: dict[str, str] = Field(default_factory=dict)  # by topic
 

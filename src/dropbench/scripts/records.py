@@ -7,7 +7,7 @@ from enum import IntEnum
 from typing import Any
 
 from dropbench.network import Array
-from dropbench.scripts.events import Batch, Clip, DropoutCall, Framework, Head, Live, NormCall, Source, Weight
+from dropbench.scripts.events import Batch, DropoutCall, Framework, Head, Live, NormCall, Source, Weight
 from dropbench.scripts.loss_fits import Fit
 from dropbench.scripts.losses import Loss
 from dropbench.scripts.places import Place
@@ -53,7 +53,7 @@ class Learner:
     losses: Counter[str] = field(default_factory=Counter)
     loss: dict[str, Loss] = field(default_factory=dict)
     factors: list[tuple[int, float]] = field(default_factory=list)  # an update's rows, and each one's share
-    clip: Clip | None = None
+    gradients_changed: bool = False  # by hand, between a backward pass and its update
     changed_elsewhere: bool = False
     dropouts: list[DropoutCall] = field(default_factory=list)
     network: Any = None

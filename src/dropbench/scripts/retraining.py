@@ -12,7 +12,7 @@ from dropbench.network.reference import Reference
 from dropbench.scripts.losses import Goal, Loss, classes_of, row_scores, smoothed
 from dropbench.scripts.networks import switched_off
 from dropbench.scripts.recipe import Recipe, WeightUse
-from dropbench.scripts.updaters import Updater, for_each_value, updaters_of
+from dropbench.scripts.updaters import Updater, clipped, clips_of, for_each_value, updaters_of
 
 SCORED_AT_ONCE = 500
 
@@ -74,6 +74,7 @@ class Training:
             end = start + math.prod(setup.network.shapes[name])
             self.weights[name], start = self.flat[:, start:end].reshape(shape), end
         self.l1 = for_each_value(self._trained(), "l1")
+        self.clips = clips_of(self._trained())
         self.random = np.random.default_rng([1, *repeats])
 
     def _first(self, index: int) -> Array:
@@ -124,7 +125,8 @@ class Training:
         for number, rows in zip(range(0 if recipe.gradients == "lost" else updates), self._batches(), strict=False):
             gradient = self._gradient(first if number < setup.per_epoch else later, setup.x[rows], targets[rows])
             if recipe.gradients == "never_cleared":
-                gradient = held = held + gradient
+                held += gradient
+                gradient = held.copy()
             self._update(gradient, updaters, number)
         return self._score()
 
@@ -151,18 +153,9 @@ class Training:
             gradient += self.l1 * np.sign(self.flat)
         return gradient
 
-    def _clipped(self, gradient: Array) -> Array:
-        if self.recipe.clip is None:
-            return gradient
-        kind, limit = self.recipe.clip
-        if kind == "value":
-            return np.clip(gradient, -limit, limit)
-        ends = np.cumsum([math.prod(self.setup.network.shapes[name]) for name in self.names])
-        parts = np.split(gradient, ends[:-1], 1) if kind == "each_norm" else [gradient]
-        return np.concatenate([optimizers.max_norm(each.T, limit).T for each in parts], 1)
-
     def _update(self, gradient: Array, updaters: list[tuple[slice, Updater]], number: int) -> None:
-        gradient = self._clipped(gradient)
+        for clip, together in self.clips:
+            gradient[:, together] = clipped(gradient[:, together], clip)
         for columns, updater in updaters:
             self.flat[:, columns] -= updater.change(self.flat[:, columns], gradient[:, columns], number)
         for name in self.names:

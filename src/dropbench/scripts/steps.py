@@ -31,14 +31,14 @@ class Account(NamedTuple):
 class Steps:
     def __init__(self, findings: Findings, modes: Modes, evidence: Evidence) -> None:
         self.findings, self.modes, self.evidence = findings, modes, evidence
-        self.clip: Clip | None = None
+        self.clips: dict[int | None, Clip] = {}  # by the weight's identity; under None, for any weight
         self.updated_weights: list[tuple[Learner, Weight, Live, Array]] = []
 
     def update(
         self, optimizer: Optimizer, changes: list[Change], backwards: Iterable[Backward], serial: int, step: int
     ) -> None:
         """`serial` is the number of the latest backward pass."""
-        clip, self.clip = self.clip, None
+        clips = {each.weight: self.clips.pop(each.weight.identity, self.clips.get(None)) for each in changes}
         updated = {change.weight for change in changes}
         since = [each for each in backwards if each.serial > (optimizer.mark or 0)]
         if optimizer.mark is None:
@@ -55,12 +55,16 @@ class Steps:
         if optimizer.learners:
             account = self._account(optimizer, changes, own, bool(since), step) if is_whole else Account(own[-1:])
             self._judge_passes(account, changes, step)
+            for weight in _changed_by_hand(account, [each for each in changes if not clips[each.weight]]):
+                for learner in optimizer.learners:
+                    learner.gradients_changed |= weight in learner.weights
             self._check_rules(optimizer.learners[0], changes, step)
         for learner in optimizer.learners:
             learner.shadowed += 1
-            learner.clip = clip or learner.clip
         for change in changes:
             change.weight.rule = change.weight.rule or change.rule
+            if own:  # else the clipping may have come before a backward pass that was not seen
+                change.weight.clip = clips[change.weight] or change.weight.clip
             change.weight.applied = change.applied
         matrices = [change for change in changes if change.weight.role == "weight"]
         self.updated_weights = [each for each in self.updated_weights if each[1] not in updated]
@@ -196,6 +200,16 @@ def _summed(backwards: list[Backward], applied: Samples) -> Samples:
     }
 
 
+def _changed_by_hand(account: Account, unclipped: list[Change]) -> list[Weight]:
+    """The weights whose gradients are not those of the backward passes."""
+    if not account.factor:
+        return []
+    applied = {each.weight: each.applied for each in unclipped if each.applied is not None and each.weight.had_gradient}
+    expected = {weight: account.factor * total for weight, total in _summed(account.kept, applied).items()}
+    largest = max((np.abs(each).max() for each in expected.values()), default=0.0)
+    return [weight for weight, got in applied.items() if np.abs(got - expected[weight]).max() > 1e-3 * largest]
+
+
 def _relation(applied: Samples, total: Samples) -> float | None:
     """The factor from `total` to `applied` before any clipping, or None if the one does not come from the other."""
     known = [weight for weight in applied if weight.had_gradient]
@@ -204,7 +218,8 @@ def _relation(applied: Samples, total: Samples) -> float | None:
     got, given = (np.concatenate([each[weight] for weight in known]).astype(float) for each in (applied, total))
     if factor := _factor(got, given):
         is_a_division = abs(1 / factor - round(1 / factor)) < 1e-5 / factor and factor > 1e-4
-        return factor if is_a_division or factor > 1 else 1.0
+        is_unscaling = np.log2(factor).is_integer()  # by a scaler of the loss
+        return factor if is_a_division or is_unscaling or factor > 1 else 1.0
     if all(_factor(applied[weight], total[weight]) or not np.any(total[weight]) for weight in known) and np.any(given):
         return 1.0
     inside = np.abs(got) < np.abs(got).max()

@@ -18,6 +18,7 @@ HOW_IT_TRAINS = (
     "rate_share",
     "schedules",
     "handovers",
+    "clip",
     "l2",
     "l1",
     "weight_decay",

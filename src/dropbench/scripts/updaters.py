@@ -1,4 +1,4 @@
-"""The optimizers of a retraining: one for each run of weights that are updated alike."""
+"""The optimizers of a retraining: one for each run of weights that are updated alike, and their clipping."""
 
 import math
 from itertools import groupby
@@ -7,7 +7,7 @@ import numpy as np
 
 from dropbench.network import Array
 from dropbench.network.optimizers import FORMULAS, Update
-from dropbench.scripts.recipe import Recipe, WeightUse
+from dropbench.scripts.recipe import Clipping, Recipe, WeightUse
 
 
 def for_each_value(weights: list[WeightUse], key: str) -> Array | float:
@@ -54,3 +54,22 @@ def updaters_of(recipe: Recipe, weights: list[WeightUse], rate: float, updates: 
         found.append((slice(start, end), Updater(recipe, own, rate, updates)))
         start = end
     return found
+
+
+def clips_of(weights: list[WeightUse]) -> list[tuple[Clipping, Array]]:
+    """Each with the columns that it clips together, of the same array."""
+    parts: dict[tuple[Clipping, int | None], list[Array]] = {}
+    start = 0
+    for rank, weight in enumerate(weights):
+        end = start + math.prod(weight.shape)
+        if clip := weight.clip:
+            parts.setdefault((clip, rank if clip.kind == "each_norm" else None), []).append(np.arange(start, end))
+        start = end
+    return [(clip, np.concatenate(columns)) for (clip, _), columns in parts.items()]
+
+
+def clipped(gradient: Array, clip: Clipping) -> Array:
+    if clip.kind == "value":
+        return np.clip(gradient, -clip.limit, clip.limit)
+    length = np.linalg.norm(gradient, float(clip.order), axis=1, keepdims=True)
+    return gradient * (clip.limit / np.maximum(length, clip.limit))

@@ -209,6 +209,8 @@ class Watcher:
         """The gradients that the weights have now, and those that they held before, to which it added."""
         self.backward_passes += 1
         self.pace.unapplied += 1
+        for key in (None, *(weight.identity for weight in now)):  # clipping before a backward pass misses its gradients
+            self.judge.clips.pop(key, None)
         fresh = {weight: gradient - held[weight] if weight in held else gradient for weight, gradient in now.items()}
         if passes := list(dict.fromkeys(self._reached)):
             for made in passes:
@@ -221,7 +223,7 @@ class Watcher:
         self._half_seen.clear()
 
     def clipped(self, clip: Clip) -> None:
-        self.judge.clip = clip
+        self.judge.clips |= dict.fromkeys(clip.weights or [None], clip)
 
     # An update.
 

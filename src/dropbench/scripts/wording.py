@@ -241,13 +241,16 @@ def first_text(weight: WeightUse) -> str:
     return f"±{np.sqrt(np.mean(first**2)):.2g}"
 
 
-def clip_text(recipe: Recipe) -> str:
+def clip_text(weight: WeightUse) -> str:
+    if (clip := weight.clip) is None:
+        return "none"
+    together = "all gradients" if clip.group is None else f"the gradients of a group from weight {clip.group + 1} on"
     kinds = {
-        "norm": "all gradients to a length of",
+        "norm": f"{together} to a length of",
         "each_norm": "each gradient to a length of",
         "value": "each value to",
     }
-    return "none" if recipe.clip is None else f"{kinds[recipe.clip[0]]} {recipe.clip[1]:g}"
+    return f"{kinds[clip.kind]} {clip.limit:g}" + ("" if clip.order == "2" else f" in the {clip.order}-norm")
 
 
 def length_text(recipe: Recipe) -> str:
@@ -282,7 +285,9 @@ def lines(recipe: Recipe) -> list[Line]:
         Line("optimizer", "learning rate", rate_text(recipe)),
         Line("optimizer", "ε", of_trained(recipe, lambda each: epsilon_text(each.rule) if each.rule.epsilon else "")),
         Line("optimizer", "groups", by_role(recipe, group_text, "")),
-        Line("optimizer", "clipping", clip_text(recipe) if recipe.clip else ""),
+        Line(
+            "optimizer", "clipping", of_trained(recipe, clip_text) if any(each.clip for each in recipe.weights) else ""
+        ),
         Line("optimizer", "change of optimizer", of_trained(recipe, handovers_text) if is_handed_over else ""),
         Line("schedule", "schedule", schedule_text(recipe)),
         *(Line("schedule", f"{name}'s schedule", schedule_text(recipe, name)) for name in moving),
