@@ -65,7 +65,9 @@ GATE = "a, b = self.first(x).chunk(2, 1); x = torch.cat([a, a * b.sigmoid()], 1)
 PADDED = in_keras("x = layers.ZeroPadding2D(1)(x)\n" + CONVOLVED + "x = layers.MaxPooling2D()(x)")
 PADDING = "4, 3)", "4, 3, padding=1)"
 AS_GIVEN = "X = X.transpose(0, 3, 1, 2)", ""
+SPATIAL = in_keras(CONVOLVED + "x = layers.SpatialDropout2D(0.2)(x)")
 SAME = {
+    "spatial dropout": (SPATIAL, in_torch("x = F.dropout2d(self.first(x), 0.2, self.training)", 64)),
     "a crop and a slice": (CROPPED, in_torch("x = self.first(x)[:, :, 1:, :-2]", 24)),
     "channels split and joined": (GATED, in_torch(GATE, 64)),
     "padding as a layer": (PADDED, in_torch("x = F.max_pool2d(self.first(x), 2)", 36, *PADDING)),
@@ -81,6 +83,11 @@ SAME = {
 }
 TAKEN = "values that a layer takes"
 DIFFERENT = {
+    "spatial dropout of lines": (
+        SPATIAL,
+        in_torch("x = F.dropout2d(self.first(x).permute(0, 2, 3, 1), 0.2, self.training)", 64),
+        "dropout's place",
+    ),
     "the other side": (CROPPED, in_torch("x = self.first(x)[:, :, :-1, :-2]", 24), TAKEN),
     "split along the width": (GATED, in_torch(GATE.replace("1)", "-1)"), 64), TAKEN),
     "reshaped in the model": (

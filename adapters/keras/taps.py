@@ -41,6 +41,11 @@ HARMLESS_LOGITS = "from_logits=True follows a softmax or a sigmoid. Keras takes 
 REGRESSIONS = {"mean_squared_error": "squared", "mean_absolute_error": "absolute", "huber": "huber"}
 
 
+def _mask_shape(layer: Any, given: Array) -> Any:
+    """Spatial dropout works its own out at each call."""
+    return layer._get_noise_shape(given) if hasattr(layer, "_get_noise_shape") else getattr(layer, "noise_shape", None)
+
+
 def _noise_of(layer: keras.Layer) -> tuple[str, float] | None:
     kind = next((kind for base, kind in NOISES.items() if isinstance(layer, base)), None)
     return None if kind is None else (kind, float(layer.stddev if kind == "gaussian_noise" else layer.rate))
@@ -162,7 +167,7 @@ class Taps:
             made.weights |= dict(self._own_weights(layer))
             if noise := _noise_of(layer):
                 given = array(tensors_in([args, kwargs])[0])
-                self._dropout(layer, *noise, getattr(layer, "noise_shape", None), given, result)
+                self._dropout(layer, *noise, _mask_shape(layer, given), given, result)
             elif is_norm and layer.trainable:
                 has_moved = bool(np.any(array(layer.moving_mean) != mean))
                 made.norms.append(NormCall(watcher.known.place_of(layer), has_moved, layer.momentum))
