@@ -8,7 +8,7 @@ import numpy as np
 from dropbench.network import Batch, Model, Optimizer, losses, optimizers
 from dropbench.network.operations.activations import log_softmax, sigmoid
 from dropbench.network.operations.base import Number, Roles
-from dropbench.network.optimizers import State, Step, Update
+from dropbench.network.optimizers import State, Step
 from dropbench.network.reference import Formula
 from dropbench.network.rounding import Rounded, Values, summing, value_of
 
@@ -45,8 +45,12 @@ def rate_outside(step: Step, gradient: Values, state: State) -> tuple[Values, St
     return optimizers.sgd(step, gradient, {"velocity": state.get("velocity", 0.0) * step.rate / previous})
 
 
+# This and `rmsprop_epsilon_outside` keep PyTorch's order of operations, on which the limits depend near underflow.
+# The same formulas in `optimizers`, with `epsilon_outside`, have another order.
 def adam_epsilon_after(step: Step, gradient: Values, state: State) -> tuple[Values, State]:
-    return optimizers.adam(_with_epsilon_outside(step), gradient, state)
+    state = optimizers.adam_moments(step, gradient, state)
+    first, second = optimizers.bias_corrections(step)
+    return step.rate / first * state["first"] / (np.sqrt(state["second"]) / second + step.setting("epsilon")), state
 
 
 def adam_uncorrected(step: Step, gradient: Values, state: State) -> tuple[Values, State]:
@@ -55,11 +59,8 @@ def adam_uncorrected(step: Step, gradient: Values, state: State) -> tuple[Values
 
 
 def rmsprop_epsilon_outside(step: Step, gradient: Values, state: State) -> tuple[Values, State]:
-    return optimizers.rmsprop(_with_epsilon_outside(step), gradient, state)
-
-
-def _with_epsilon_outside(step: Step) -> Update:
-    return Update(step.rule.replace(epsilon_outside=True), step.earlier, step.rate, step.number)
+    state = optimizers.rmsprop(step, gradient, state)[1]
+    return step.rate * gradient / (np.sqrt(state["second"]) + step.setting("epsilon")), state
 
 
 def max_norm_epsilon(weight: Values, limit: float) -> Values:
