@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from dropbench.execution.patches import Patches
 from dropbench.network.optimizers import Rule
 from dropbench.scripts import places
-from dropbench.scripts.events import Change, Clip, Known, sample
+from dropbench.scripts.events import Change, Clip, Group, Known, sample
 from dropbench.scripts.records import Scheduler
 from dropbench.scripts.watcher import Watcher
 
@@ -45,6 +45,20 @@ def rule_of(optimizer: torch.optim.Optimizer, group: dict) -> Rule:
     return Rule(kind="adam" if kind == "AdamW" else kind.lower(), **settings)
 
 
+def _rate(group: dict, earlier: int) -> float:
+    return float(group.get("lr") or 0) / (1 + earlier * group.get("lr_decay", 0))
+
+
+def _group(optimizer: torch.optim.Optimizer, group: dict) -> Group:
+    """As it was in the update that has just been made."""
+    states = (optimizer.state.get(live, {}) for live in group["params"] if group.get("lr_decay"))
+    earlier = max((int(state.get("step", 1)) - 1 for state in states), default=0)
+    settings = {"rate": _rate(group, earlier), "decay": group.get("weight_decay", 0.0)}
+    settings["momentum"] = group.get("momentum", 0.0)
+    settings |= zip(("beta1", "beta2"), map(float, group.get("betas", ())), strict=False)
+    return Group(settings, [id(live) for live in group["params"] if live.requires_grad])
+
+
 class OptimizerTaps:
     def __init__(self, watcher: Watcher, patches: Patches, rest: Callable[[], None]) -> None:
         self.watcher, self.rest = watcher, rest
@@ -59,12 +73,17 @@ class OptimizerTaps:
         for kind in vars(lr_scheduler).values():
             if isinstance(kind, type) and issubclass(kind, lr_scheduler.LRScheduler) and "step" in vars(kind):
                 patches.around(kind, "step", self._scheduled)
-        patches.before(torch.nn.utils, "clip_grad_norm_", partial(self._clipped, "norm", "max_norm"))
-        patches.before(torch.nn.utils, "clip_grad_value_", partial(self._clipped, "value", "clip_value"))
+        patches.around(torch.nn.utils, "clip_grad_norm_", partial(self._clipped, "norm", "max_norm"))
+        patches.around(torch.nn.utils, "clip_grad_value_", partial(self._clipped, "value", "clip_value"))
 
-    def _clipped(self, kind: Any, name: str, /, *args: Any, **kwargs: Any) -> None:
-        if (limit := float(args[1] if len(args) > 1 else kwargs[name])) < float("inf"):
-            self.watcher.clipped(Clip(kind, limit))
+    def _clipped(self, kind: Any, name: str, original: Callable, /, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)  # a generator runs only once
+        result = original(parameters, *args, **kwargs)
+        limit = float(args[0] if args else kwargs[name])
+        order = float(args[1] if kind == "norm" and args[1:] else kwargs.get("norm_type", 2))
+        if parameters and limit < float("inf"):
+            self.watcher.clipped(Clip(kind, limit, tuple(map(id, parameters)), order))
+        return result
 
     def _scheduled(self, original: Callable, scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:
         """A scheduler steps once as it is made."""
@@ -107,7 +126,7 @@ class OptimizerTaps:
                 held = optimizer.state.get(live, {})
                 state = {STATES[k]: sample(array(v)) for k, v in held.items() if k in STATES and isinstance(v, Tensor)}
                 earlier, before = int(held.get("step", 0)), sample(array(live))
-                rate = float(group.get("lr") or 0) / (1 + earlier * group.get("lr_decay", 0))
+                rate = _rate(group, earlier)
                 gradient = None if live.grad is None else sample(array(live.grad))
                 changes.append(Change(weight, live, rule, rate, earlier, before, gradient, state, before))
         return changes
@@ -120,4 +139,4 @@ class OptimizerTaps:
             changes = [change._replace(after=sample(array(change.live))) for change in changes]
         self.changes = None
         weights = (live for group in groups for live in group["params"])
-        self.watcher.update_ended(optimizer, lambda: float(groups[0].get("lr") or 0), weights, changes)
+        self.watcher.update_ended(optimizer, lambda: [_group(optimizer, each) for each in groups], weights, changes)

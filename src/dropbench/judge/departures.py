@@ -45,6 +45,8 @@ def rate_outside(step: Step, gradient: Values, state: State) -> tuple[Values, St
     return optimizers.sgd(step, gradient, {"velocity": state.get("velocity", 0.0) * step.rate / previous})
 
 
+# This and `rmsprop_epsilon_outside` keep PyTorch's order of operations, on which the limits depend near underflow.
+# The same formulas in `optimizers`, with `epsilon_outside`, have another order.
 def adam_epsilon_after(step: Step, gradient: Values, state: State) -> tuple[Values, State]:
     state = optimizers.adam_moments(step, gradient, state)
     first, second = optimizers.bias_corrections(step)

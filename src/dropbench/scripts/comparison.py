@@ -4,23 +4,13 @@ from typing import Any
 
 from dropbench.judge.findings import Check, skipped
 from dropbench.reporting.phrases import counted
-from dropbench.scripts import differences_network, differences_training, measuring
-from dropbench.scripts.differences import close
-from dropbench.scripts.differences_data import in_data
-from dropbench.scripts.recipe import Recipe, Watched
+from dropbench.scripts import differences_network, differences_optimizer, differences_training, forms, measuring
+from dropbench.scripts.differences import Difference, close
+from dropbench.scripts.differences_data import in_data, shared_columns
+from dropbench.scripts.recipe import Recipe, Rows, Watched
 from dropbench.study.statistics import Interval
 
 COLUMNS = ["topic", "a", "b", "effect", "low", "high", "setting", "verdict", "edit", "where"]
-FINDERS = {
-    "layers": differences_network.in_layers,
-    "dropout": differences_network.in_dropout,
-    "loss": differences_training.in_loss,
-    "optimizer": differences_training.in_optimizer,
-    "schedule": differences_training.in_schedule,
-    "regularization": differences_training.in_regularization,
-    "init": differences_network.in_init,
-    "batches": differences_training.in_batches,
-}
 SHOWN = 40  # characters of two values in a sentence
 NEAREST_LINE = {"schedule": "optimizer", "regularization": "optimizer", "data": "batches"}
 
@@ -37,10 +27,9 @@ def compared(labels: list[str], found: list[Watched]) -> tuple[dict[str, Any], l
         if len(each.recipes) > 1
     ]
     (a, b), rows = [each.recipes[0] for each in found], [each.rows for each in found]
-    if a.rule.kind == b.rule.kind == "sgd":
+    if all(weight.rule.kind == "sgd" for weight in (*a.weights, *b.weights)):
         a, b = _in_terms_of(a, a), _in_terms_of(b, a)
-    listed = [(topic, each) for topic, finder in FINDERS.items() for each in finder(a, b)]
-    listed += [("data", each) for each in in_data(a, b, rows[0], rows[1], notes)]
+    listed = _differences(a, b, rows[0], rows[1], notes)
 
     effects: list[Interval | None] = [None] * len(listed)
     gap = {"obstacle": next(filter(None, map(measuring.obstacle, labels, (a, b), rows)), "")}
@@ -51,16 +40,39 @@ def compared(labels: list[str], found: list[Watched]) -> tuple[dict[str, Any], l
         where = each.where or b.lines.get(topic) or b.lines.get(NEAREST_LINE.get(topic, ""), "")
         figures, edit = effect[:3] if effect else [None] * 3, each.edit.replace("{}", each.value(a))
         table.append([topic, each.value(a), each.value(b), *figures, each.setting, _verdict(effect), edit, where])
-    check = _same_recipe(labels[0], table, gap)
+    check = _same_recipe(labels[0], table, gap, a)
     return {"checks": [check], "differences": {"columns": COLUMNS, "rows": table}, "gap": gap}, notes
+
+
+def _differences(
+    a: Recipe, b: Recipe, one: Rows | None, other: Rows | None, notes: list[str]
+) -> list[tuple[str, Difference]]:
+    """Each with its topic."""
+    columns = shared_columns(a, b, one, other)
+    both = forms.closest(a.network, b.network, columns) if a.network and b.network else None
+    found = {
+        "layers": differences_network.in_layers(a, b, both, columns),
+        "dropout": differences_network.in_dropout(a, b, both),
+        "loss": differences_training.in_loss(a, b),
+        "optimizer": differences_optimizer.in_optimizer(a, b),
+        "schedule": differences_optimizer.in_schedule(a, b),
+        "regularization": differences_training.in_regularization(a, b),
+        "init": differences_network.in_init(a, b),
+        "batches": differences_training.in_batches(a, b),
+        "data": in_data(a, b, one, other, notes),
+    }
+    return [(topic, each) for topic, own in found.items() for each in own]
 
 
 def _in_terms_of(recipe: Recipe, other: Recipe) -> Recipe:
     """Plain SGD has two ways to say a decay, and can trade the loss's scale for the rate."""
-    if not recipe.rule.momentum:
-        weights = (each.replace(l2=each.l2 + each.weight_decay, weight_decay=0.0) for each in recipe.weights)
-        recipe = recipe.replace(weights=tuple(weights))
-    if not recipe.scale or not other.scale or recipe.clip or close(recipe.scale, other.scale):
+    weights = (
+        each if each.rule.momentum else each.replace(l2=each.l2 + each.weight_decay, weight_decay=0.0)
+        for each in recipe.weights
+    )
+    recipe = recipe.replace(weights=tuple(weights))
+    is_clipped = any(each.clip for each in recipe.weights)
+    if not recipe.scale or not other.scale or is_clipped or close(recipe.scale, other.scale):
         return recipe
     factor = recipe.scale / other.scale
     if not close(recipe.peak_rate * factor, other.peak_rate):
@@ -81,7 +93,7 @@ def _verdict(found: Interval | None) -> str:
     return "helps" if found.low > 0 else "hurts" if found.high < 0 else "not distinguishable"
 
 
-def _same_recipe(first_script: str, table: list[list], gap: dict[str, Any]) -> Check:
+def _same_recipe(first_script: str, table: list[list], gap: dict[str, Any], recipe: Recipe) -> Check:
     if table:
         first = dict(zip(COLUMNS, table[0], strict=True))
         values = f" ({first['b']} in place of {first['a']})" if len(first["a"] + first["b"]) < SHOWN else ""
@@ -89,6 +101,9 @@ def _same_recipe(first_script: str, table: list[list], gap: dict[str, Any]) -> C
         cause = f"its recipe differs from that of {first_script} in {first['setting']}{values}{more}"
         told = {"cause": cause, "fix": first["edit"], "where": first["where"]}
         return Check(check="same_recipe", status="fail", cause_id="other_recipe", **told)
+    if recipe.gradients_changed or recipe.changed_elsewhere:
+        what = "gradients" if recipe.gradients_changed else "weights"
+        return skipped("same_recipe", f"both scripts change their {what} by hand, and those changes cannot be compared")
     if measuring.is_beyond_chance(gap):
         return skipped("same_recipe", "no difference was found, but the scores are too far apart for one recipe")
     return Check(check="same_recipe", status="pass")
