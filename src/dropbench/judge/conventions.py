@@ -180,7 +180,7 @@ IN_UPDATE = {
         "adds Adam's epsilon after bias correction, as PyTorch does",
         "divide epsilon by sqrt(1 - beta2^t) at each step, or declare the convention adam_epsilon_after",
         _has("adam"),
-        {"adam": departures.adam_epsilon_after},
+        {"adam": departures.epsilon_outside},
     ),
     "adam_uncorrected": Convention(
         "leaves out Adam's bias correction",
@@ -192,7 +192,7 @@ IN_UPDATE = {
         "adds RMSprop's epsilon outside the root, as PyTorch does",
         "declare the convention rmsprop_epsilon_outside",
         _has("rmsprop"),
-        {"rmsprop": departures.rmsprop_epsilon_outside},
+        {"rmsprop": departures.epsilon_outside},
     ),
     "other_decay": Convention(
         "swaps coupled decay (L2 in the gradient) and decoupled decay",

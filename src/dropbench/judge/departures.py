@@ -8,7 +8,7 @@ import numpy as np
 from dropbench.network import Batch, Model, Optimizer, losses, optimizers
 from dropbench.network.operations.activations import log_softmax, sigmoid
 from dropbench.network.operations.base import Number, Roles
-from dropbench.network.optimizers import State, Step
+from dropbench.network.optimizers import ModelUpdate, State, Update
 from dropbench.network.reference import Formula
 from dropbench.network.rounding import Rounded, Values, summing, value_of
 
@@ -40,27 +40,20 @@ def wrong_gradient_at_zero(model: Model, scores: Values, batch: Batch) -> tuple[
     return loss, delta - 0.5 * (value_of(scores) == 0) * batch.share[..., None]
 
 
-def rate_outside(step: Step, gradient: Values, state: State) -> tuple[Values, State]:
+def rate_outside(step: ModelUpdate, gradient: Values, state: State) -> tuple[Values, State]:
     previous = optimizers.learning_rate(step.model, max(0, step.earlier - 1), step.number)
     return optimizers.sgd(step, gradient, {"velocity": state.get("velocity", 0.0) * step.rate / previous})
 
 
-# This and `rmsprop_epsilon_outside` keep PyTorch's order of operations, on which the limits depend near underflow.
-# The same formulas in `optimizers`, with `epsilon_outside`, have another order.
-def adam_epsilon_after(step: Step, gradient: Values, state: State) -> tuple[Values, State]:
-    state = optimizers.adam_moments(step, gradient, state)
-    first, second = optimizers.bias_corrections(step)
-    return step.rate / first * state["first"] / (np.sqrt(state["second"]) / second + step.setting("epsilon")), state
+def epsilon_outside(step: ModelUpdate, gradient: Values, state: State) -> tuple[Values, State]:
+    """Of Adam's bias correction, or of RMSprop's root."""
+    rule = step.rule.model_copy(update={"epsilon_outside": True})
+    return optimizers.FORMULAS[rule.kind](Update(rule, step.earlier, step.rate, step.number), gradient, state)
 
 
-def adam_uncorrected(step: Step, gradient: Values, state: State) -> tuple[Values, State]:
+def adam_uncorrected(step: ModelUpdate, gradient: Values, state: State) -> tuple[Values, State]:
     state = optimizers.adam_moments(step, gradient, state)
     return step.rate * state["first"] / (np.sqrt(state["second"]) + step.setting("epsilon")), state
-
-
-def rmsprop_epsilon_outside(step: Step, gradient: Values, state: State) -> tuple[Values, State]:
-    state = optimizers.rmsprop(step, gradient, state)[1]
-    return step.rate * gradient / (np.sqrt(state["second"]) + step.setting("epsilon")), state
 
 
 def max_norm_epsilon(weight: Values, limit: float) -> Values:

@@ -64,7 +64,7 @@ class Update:
         return np.sqrt(squares) + epsilon if self.rule.epsilon_outside else np.sqrt(squares + epsilon)
 
 
-class Step(Update):
+class ModelUpdate(Update):
     """An update by a model's own optimizer."""
 
     def __init__(self, model: Model, earlier: int, rate: Values, number: Number) -> None:
@@ -123,8 +123,9 @@ def adam(step: Update, gradient: Values, state: State) -> tuple[Values, State]:
     if step.rule.amsgrad:
         squares = new["most"] = np.maximum(state.get("most", 0.0), squares)
     first, second = bias_corrections(step)
-    root = np.sqrt(squares) + (epsilon * second if step.rule.epsilon_outside else epsilon)
-    return step.rate * second / first * new["first"] / root, new
+    if step.rule.epsilon_outside:
+        return step.rate / first * new["first"] / (np.sqrt(squares) / second + epsilon), new
+    return step.rate * second / first * new["first"] / (np.sqrt(squares) + epsilon), new
 
 
 def adamax(step: Update, gradient: Values, state: State) -> tuple[Values, State]:
@@ -155,6 +156,8 @@ def rmsprop(step: Update, gradient: Values, state: State) -> tuple[Values, State
     if step.rule.centered:
         new["first"] = average(state.get("first", 0.0), gradient, step.setting("rho"))
         spread = spread - np.square(new["first"])
+    if not step.rule.momentum:  # the frameworks multiply first, and that product may underflow
+        return step.rate * gradient / step.root(spread), new
     change, velocity = sgd(step, gradient / step.root(spread), state)
     return change, new | velocity
 

@@ -10,7 +10,7 @@ from dropbench.network import losses, optimizers
 from dropbench.network.arrays import Array, is_decayed, named, output_of, spans
 from dropbench.network.model import Model
 from dropbench.network.operations.base import Backward, Context, Number, Roles
-from dropbench.network.optimizers import State, Step
+from dropbench.network.optimizers import ModelUpdate, State
 from dropbench.network.rounding import Values, doubted, moved, summing, value_of
 
 Formula = Callable[..., Any]
@@ -142,7 +142,7 @@ class Reference:
         for optimizer, names in self.model.groups:
             # Unvalidated, as this is done at every step and the layers are the same.
             model = self.model.model_copy(update={"optimizer": optimizer})
-            step = Step(model, index, self.learning_rate(model, index, self.number), self.number)
+            step = ModelUpdate(model, index, self.learning_rate(model, index, self.number), self.number)
             for name in (name for name in names if name in gradients):
                 weight, gradient = weights[name], self.rescale(gradients[name], rows)
                 if optimizer.l2 and self.decays(name):

@@ -113,7 +113,7 @@ def _page(results: Results, tables: dict[str, str], history: Path | None) -> str
         colours=colours(results.manifest.frameworks),
         grid=_grid(results),
         is_sweep=is_sweep(results),
-        descriptions=DESCRIPTIONS | SCRIPT_CHECKS,
+        descriptions=DESCRIPTIONS | SCRIPT_CHECKS if results.manifest.scripts else DESCRIPTIONS,
         metrics=phrases.METRICS,
         matrices={name: _matrices(results, name) for name in experiments},
         largest_matrix=LARGEST_MATRIX,

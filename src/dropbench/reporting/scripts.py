@@ -19,6 +19,10 @@ SCRIPT_CHECKS = {
     "schedule": "The learning rate's schedule fits the length of the training.",
     "data_scale": "The scored rows are scaled as the training rows are.",
     "held_out_rows": "The scored rows were not trained on.",
+    # A script is only watched, so these three test less than they do with an adapter.
+    "mask_rate": "The share of values that dropout drops is its rate.",
+    "mask_freshness": "In the steps that were shadowed, no dropout repeats its mask from one step to another.",
+    "seed": "A script that sets a seed also seeds the generator that its masks come from.",
 }
 
 

@@ -40,10 +40,12 @@ def draw_more(host: Host, network: Adapter, feed: Feed, masks: MaskAudit) -> Non
 
 def draw_in_place(host: Host, weights: Weights, feed: Feed, masks: MaskAudit) -> None:
     """Take many small steps where large batches do not help, as for a mask that the rows share."""
-    if masks.lacking_in_place():
-        # At its own rate, a network may die or diverge in so many steps, and then hides its masks.
-        still = feed.model.with_optimizer(learning_rate=STILL_RATE, groups=())
-        _draw(host, host.adapter(still, weights, feed.mask_seed ^ 6), feed, masks, _small_batches(still, masks))
+    # At its own rate, a network may die or diverge in so many steps, and then hides its masks.
+    still = feed.model.with_optimizer(learning_rate=STILL_RATE, schedule=None, groups=())
+    positive = {name: np.abs(array) for name, array in weights.items()}  # for a narrow ReLU that starts dead
+    for own, salt in ((weights, 6), (positive, 7)):
+        if masks.lacking_in_place():
+            _draw(host, host.adapter(still, own, feed.mask_seed ^ salt), feed, masks, _small_batches(still, masks))
 
 
 def _draw(host: Host, network: Adapter, feed: Feed, masks: MaskAudit, batch_sizes: Iterator[int]) -> None:
