@@ -50,6 +50,20 @@ def test_every_headline_is_on_the_first_screen_and_nothing_scrolls_sideways(phon
 
 
 @every_page
+def test_a_files_name_breaks_only_between_its_words(phone, kind):
+    lines_of_each_word = """names => names.flatMap(name => [...name.childNodes].flatMap(text =>
+        [...text.textContent.matchAll(/[a-z]+/g)].map(word => {
+            const range = new Range();
+            range.setStart(text, word.index);
+            range.setEnd(text, word.index + word[0].length);
+            return range.getClientRects().length;
+        })))"""
+    names = phone.locator(".checks > .line b")
+    assert names.all_inner_texts() == PAGES[kind]
+    assert set(names.evaluate_all(lines_of_each_word)) == {1}
+
+
+@every_page
 def test_the_contents_lead_to_every_section(phone, kind):
     titles = phone.locator("section > h2").all_inner_texts()
     assert phone.locator("nav a").all_inner_texts()[1:] == titles

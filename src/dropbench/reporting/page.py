@@ -59,6 +59,7 @@ def templates() -> jinja2.Environment:
     environment.filters |= {
         "png": _png,
         "with_code": _with_code,
+        "breakable": _breakable,
         "boxes": diagram.boxes,
         "graph": diagram.Graph,
         "has_one_model": answers.has_one_model,
@@ -200,6 +201,11 @@ def _misread(results: Results, experiment: str) -> dict[str, Any] | None:
 
 def _with_code(text: str) -> Markup:
     return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text)))
+
+
+def _breakable(name: str) -> Markup:
+    """A file's name has no spaces, so a narrow column would break it at any letter."""
+    return Markup("<wbr>").join(re.split(r"(?<=[_:])|(?=\.)", name))
 
 
 def _png(pixels: Array) -> str:
