@@ -311,6 +311,11 @@ def test_a_missing_framework_is_named(small, tmp_path, monkeypatch):
         dropbench.run(small, frameworks="torch")
 
 
+def test_the_defaults_fit_a_phone(browser):
+    page = opened(browser, dropbench.defaults(frameworks="mxnet").folder, has_charts=False, **PHONE)
+    assert page.locator(".scroll").evaluate("table => table.scrollWidth <= table.clientWidth")
+
+
 def test_built_in_data_is_drawn():
     results = dropbench.run("circles", quick=True, jobs=1, **FAST)
     assert "Decision boundaries" in (results.folder / "report.html").read_text()
