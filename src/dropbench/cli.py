@@ -2,13 +2,18 @@
 
 import argparse
 import gc
+import re
 import signal
 import sys
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 import dropbench
 from dropbench.errors import JobError, UsageError
+from dropbench.scripts.naming import is_python_file
+
+STUDIES = ("run", "verify", "sweep", "time")
 
 
 def _add_output(command: argparse.ArgumentParser) -> None:
@@ -55,7 +60,9 @@ def parser() -> argparse.ArgumentParser:
     commands = top.add_subparsers(dest="command", metavar="COMMAND", required=True)
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=summary, description=summary, argument_default=argparse.SUPPRESS)
+        made = commands.add_parser(name, help=summary, description=summary, argument_default=argparse.SUPPRESS)
+        made.set_defaults(parser=made)
+        return made
 
     run = command("run", "train experiments in each framework, prove parity and write a report")
     verify = command("verify", "run the checks alone")
@@ -102,7 +109,8 @@ def parser() -> argparse.ArgumentParser:
 
     predict = command("predict", "predict new rows with the model that a sweep kept")
     add = predict.add_argument
-    add("positional", metavar="PATH", nargs=2, help="the sweep's folder, then a table or a folder of images")
+    add("positional", metavar="DIR", action="append", help="the sweep's folder")
+    add("positional", metavar="DATA", action="append", help="a table, or a folder of images")
     add("--out", metavar="FILE.csv", help="default: print the table")
     add("--samples", metavar="N", type=int, help="add the uncertainty from N passes with dropout on")
     add("--header", action=argparse.BooleanOptionalAction, help="whether the first row names the columns")
@@ -119,9 +127,8 @@ def parser() -> argparse.ArgumentParser:
     port.add_argument("--to", required=True, choices=("torch", "keras", "mxnet"))
     port.add_argument("--weights", metavar="FILE", help="a .params file, a state dict or safetensors")
     compare = command("compare", "say whether two models or two training scripts are the same, and if not, why")
-    compare.add_argument(
-        "positional", metavar="MODEL", nargs=2, help="as for port, a folder that it wrote, or train.py"
-    )
+    compare.add_argument("positional", metavar="A", action="append", help="a model as for port, or train.py")
+    compare.add_argument("positional", metavar="B", action="append", help="another, or a folder that port wrote")
     compare.add_argument("--timeout", metavar="SECONDS", type=float, help="after which an idle script counts as hung")
     _add_script(compare)
     compare.add_argument("--weights", metavar="FILE", action="append", help="for each model that needs it, in order")
@@ -133,10 +140,11 @@ def parser() -> argparse.ArgumentParser:
         _add_output(each)
 
     report = command("report", "redraw a result folder's report, without training")
-    report.add_argument("positional", metavar="DIR", nargs=1)
+    report.add_argument("positional", metavar="DIR", nargs=1, help="a result folder")
     report.add_argument("--history", metavar="DIR", help="asv's results, to draw too (default: .asv/results)")
     diff = command("diff", "compare two result folders")
-    diff.add_argument("positional", metavar="DIR", nargs=2, help="old, then new")
+    diff.add_argument("positional", metavar="OLD", action="append", help="a result folder")
+    diff.add_argument("positional", metavar="NEW", action="append", help="that of a later run of the same command")
     defaults = command("defaults", "measure what each framework does when left alone")
     _add_frameworks(defaults)
     _add_output(defaults)
@@ -184,7 +192,7 @@ def _dispatch(command: str, positional: Any = (), junit: str | None = None, **op
     if command == "list":
         _list(**options)
         return True
-    if command in ("run", "verify", "sweep", "time"):
+    if command in STUDIES:
         options["progress"] = True
     if junit:
         _make_room(Path(junit))
@@ -204,13 +212,44 @@ def _dispatch(command: str, positional: Any = (), junit: str | None = None, **op
     return outcome.ok
 
 
-def main(arguments: list[str] | None = None) -> int:
-    words = sys.argv[1:] if arguments is None else arguments
+def _parse(words: list[str]) -> dict[str, Any]:
     split = words.index("--") if "--" in words else 0
-    if any(word.lower().endswith(".py") for word in words[:split]):
-        options: dict[str, Any] = vars(parser().parse_args(words[:split])) | {"arguments": words[split + 1 :]}
-    else:
-        options = vars(parser().parse_args(words))
+    if any(map(is_python_file, words[:split])):
+        return _parse(words[:split]) | {"arguments": words[split + 1 :]}
+    parsed, unknown = parser().parse_known_args(words)
+    options = vars(parsed)
+    command = options.pop("parser")
+    if unknown:
+        advice = _advice_on(unknown[0], command, _runs_scripts(options))
+        command.exit(2, f"dropbench: unrecognized arguments: {' '.join(unknown)}; {advice}\n")
+    return options
+
+
+def _runs_scripts(options: dict[str, Any]) -> bool:
+    return options["command"] in ("verify", "compare") and any(map(is_python_file, options.get("positional", ())))
+
+
+def _advice_on(unknown: str, command: argparse.ArgumentParser, runs_scripts: bool) -> str:
+    if runs_scripts:
+        return f"the script's own go after --, and `{command.prog} --help` lists the others"
+    if not unknown.startswith("-"):
+        return f"join an option's values with commas, put options last, and see `{command.prog} --help`"
+    flags = re.findall(r"--[\w-]+", command.format_usage())
+    alike = get_close_matches(unknown.partition("=")[0], flags, n=1, cutoff=0.75)
+    return f"did you mean {alike[0]}?" if alike else f"see `{command.prog} --help`"
+
+
+def _how_to_go_on(options: dict[str, Any]) -> str:
+    """Only a study keeps its jobs for the next run."""
+    keeps_jobs = options["command"] in STUDIES and not _runs_scripts(options) and "adapter" not in options
+    if not keeps_jobs:
+        return ""
+    how = "the same --out" if "out" in options else "their folder, under reports/, as --out"
+    return f" Finished jobs are kept: to go on, run again with {how}."
+
+
+def main(arguments: list[str] | None = None) -> int:
+    options = _parse(sys.argv[1:] if arguments is None else arguments)
     gc.set_threshold(50_000)  # at the usual 700, collections take a third of the time that imports do
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -220,8 +259,8 @@ def main(arguments: list[str] | None = None) -> int:
     except JobError as error:
         status, message = 1, str(error)
     except OSError as error:
-        status, message = 1, f"{error}. Finished jobs are kept: mend this, and run again with the same --out."
+        status, message = 1, f"{error}.{_how_to_go_on(options)}"
     except KeyboardInterrupt:
-        status, message = 130, "stopped. Finished jobs are kept: to go on, run again with their folder as --out."
+        status, message = 130, f"stopped.{_how_to_go_on(options)}"
     print(f"dropbench: {message}", file=sys.stderr)
     return status
