@@ -10,6 +10,7 @@ import pandas as pd
 from bs4 import UnicodeDammit
 
 from dropbench.errors import UsageError, brief
+from dropbench.paths import no_file
 from dropbench.study.data import MAX_ROWS, MAX_VALUES
 from dropbench.study.encoding import Encoding
 from dropbench.study.experiment import Data
@@ -25,7 +26,7 @@ def read_table(path: Path, data: Data, notes: list[str], known: Encoding | None 
     `known` is how an earlier table with the same columns was read.
     """
     if not path.is_file():
-        raise UsageError(f"there is no file {path}")
+        raise UsageError(no_file(path))
     grids = {".xlsx": _workbook, ".xlsm": _workbook}
     typed = {".arff": _arff, ".npz": _npz, ".parquet": _parquet, ".pq": _parquet}
     try:

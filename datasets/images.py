@@ -45,8 +45,10 @@ def load(data: Data) -> Dataset:
     classes = sorted({label.casefold(): label for label in reversed(found[0].values())}.values(), key=str.casefold)
     numbers = {label.casefold(): number for number, label in enumerate(classes)}
     if not 2 <= len(classes) <= MAX_CLASSES:
+        advice = "" if classes else "; for a table, name its file"
         raise UsageError(
-            f"{train or root} needs a folder of images for each of 2 to {MAX_CLASSES} classes, and has {len(classes)}"
+            f"{train or root} needs a folder of images for each of 2 to {MAX_CLASSES} classes, "
+            f"and has {len(classes)}{advice}"
         )
     if unseen := [label for label in found[-1].values() if label.casefold() not in numbers]:
         raise UsageError(f"the class {unseen[0]!r} has no training images; rename or remove its folder")

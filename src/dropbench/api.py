@@ -14,15 +14,15 @@ from dropbench.errors import UsageError
 from dropbench.execution import store
 from dropbench.execution.frameworks import FrameworkName, FrameworkNames, installed_frameworks, parse_frameworks
 from dropbench.execution.pool import Pool
+from dropbench.named import ExperimentName, named_experiment
+from dropbench.paths import as_path
 from dropbench.reporting import answers
 from dropbench.reporting.page import write_report
 from dropbench.results.tables import Results
 from dropbench.running.options import Options
 from dropbench.running.runner import Request, executed
 from dropbench.scripts.naming import are_scripts, is_python_file
-from dropbench.study.experiment import DEFAULT_EXPERIMENTS, Experiment, load_experiment
-
-ExperimentName = str | Path | Experiment
+from dropbench.study.experiment import DEFAULT_EXPERIMENTS, Experiment
 
 
 def run(*experiments: ExperimentName, **options: Any) -> Results:
@@ -81,11 +81,11 @@ def defaults(**options: Any) -> Results:
     return _study("defaults", (), (), Options.parse(options))
 
 
-def report(folder: str | Path, history: str | Path | None = None) -> Results:
+def report(folder: str | Path | Results, history: str | Path | None = None) -> Results:
     """Redraw a result folder's report and tables, with the history in asv's results folder, if any."""
-    store.read_manifest(Path(folder))  # before a lock is left in a folder that is not ours
-    with store.claimed(folder, "") as claimed:
-        return write_report(claimed, None if history is None else Path(history))
+    results = Results.of(folder)  # before a lock is left in a folder that is not ours
+    with store.claimed(results.folder, "") as claimed:
+        return write_report(claimed, None if history is None else as_path(history, "asv's results"))
 
 
 def frameworks(names: FrameworkNames = None) -> pd.DataFrame:
@@ -104,7 +104,7 @@ def frameworks(names: FrameworkNames = None) -> pd.DataFrame:
 def _study(
     kind: store.Kind, given: Sequence[ExperimentName], default: Sequence[str], options: Options, full: bool = False
 ) -> Results:
-    experiments = [load_experiment(name) for name in given or default]
+    experiments = [named_experiment(name) for name in given or default]
     words = [f"{name.name}.toml" if isinstance(name, Experiment) else str(name) for name in given]
     if full:
         words.append("--full")

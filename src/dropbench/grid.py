@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 from itertools import product
-from pathlib import Path
 from typing import Any, get_args
 
 from dropbench.datasets.loading import load_dataset
 from dropbench.errors import UsageError
 from dropbench.loop import LoopName
+from dropbench.named import ExperimentName, named_experiment
 from dropbench.network import Model
 from dropbench.reporting.page import write_report
 from dropbench.results.tables import Results
@@ -15,7 +15,7 @@ from dropbench.running.options import Options
 from dropbench.running.rounds import Method, hidden_width, last_with_dropout
 from dropbench.running.runner import Request, executed
 from dropbench.running.study import Study
-from dropbench.study.experiment import Experiment, Recipe, load_experiment
+from dropbench.study.experiment import Experiment, Recipe
 
 WIDTHS, BATCHES = (32, 128, 512), (16, 256)
 MOST_POINTS = 100
@@ -23,7 +23,7 @@ Several = str | int | Iterable[Any] | None  # text may list several, as '16,256'
 
 
 def time(
-    *experiment: str | Path | Experiment,
+    *experiment: ExperimentName,
     variant: str | None = None,
     width: Several = None,
     batch: Several = None,
@@ -38,7 +38,7 @@ def time(
         raise UsageError("time takes one experiment; run it once for each")
     parsed, method = Options.parse(options), Method(loops=_loops(loops), is_grid=True)
     widths, batches = _sizes("--width", width), _sizes("--batch", batch)
-    given = load_experiment(experiment[0] if experiment else "mnist")
+    given = named_experiment(experiment[0] if experiment else "mnist")
     study = Study(given, load_dataset(given.data), parsed.seed)
     if variant not in (None, *given.variants):
         raise UsageError(f"--variant: {given.name} has no {variant!r}; choose from {', '.join(given.variants)}")

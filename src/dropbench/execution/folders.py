@@ -12,6 +12,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from dropbench.errors import UsageError
+from dropbench.paths import as_path
 
 _parent: ContextVar[Path | None] = ContextVar("parent", default=None)
 
@@ -47,7 +48,9 @@ def claimed(out: str | Path | None, kind: str) -> Iterator[Path]:
     if "\0" in str(out):
         raise UsageError("--out: a path cannot hold a NUL character")
     try:
-        folder = _new_folder(kind) if out is None else Path(out)
+        folder = _new_folder(kind) if out is None else as_path(out, "a folder for the results")
+        if folder.is_file():
+            raise UsageError(f"--out: {folder} is a file; name a folder for the results")
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
         lock = FileLock(folder / ".dropbench.lock").acquire(blocking=False)

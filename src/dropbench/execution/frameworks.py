@@ -12,6 +12,7 @@ from pathlib import Path
 from dropbench.adapter import Adapter
 from dropbench.errors import UsageError
 from dropbench.frozen import Frozen
+from dropbench.paths import no_file
 
 DEFAULT_FRAMEWORKS = ("torch", "keras", "mxnet")
 FrameworkName = str | Path | type[Adapter]
@@ -50,7 +51,8 @@ def parse_framework(name: FrameworkName, device: str = "cpu") -> Framework:
             with tokenize.open(path) as text:
                 source = text.read()
         except (OSError, SyntaxError, UnicodeDecodeError) as error:
-            raise UsageError(f"the adapter {path} cannot be read: {error}") from None
+            cause = error if os.path.isfile(path) else no_file(path)
+            raise UsageError(f"the adapter {path} cannot be read: {cause}") from None
         label, target = label or chosen or path.stem, f"{path.resolve()}:{chosen}"
         return Framework(label=label, target=target, source=source, python=python or None, device=device)
     if (target := target.lower()) not in (installed := installed_frameworks()):

@@ -18,6 +18,7 @@ from dropbench.frozen import Frozen, explain
 from dropbench.machine import machine
 from dropbench.messages import pack
 from dropbench.network import Task
+from dropbench.paths import did_you_mean
 from dropbench.privacy import scrubbed
 from dropbench.study.data import Dataset, Metric
 from dropbench.study.experiment import Experiment
@@ -100,13 +101,24 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         return Manifest.model_validate(scrubbed(json.loads((folder / MANIFEST).read_bytes())))
     except OSError:
-        raise UsageError(f"{folder} is not a result folder: it has no {MANIFEST}") from None
+        raise UsageError(_not_results(folder)) from None
     except ValidationError as error:
         newer = error.errors()[0]["loc"] == ("format",)
         cause = "a newer dropbench wrote it; upgrade" if newer else explain(error)[:200]
         raise UsageError(f"{folder / MANIFEST} cannot be read: {cause}") from None
     except ValueError as error:
         raise UsageError(f"{folder / MANIFEST} cannot be read: {error}") from None
+
+
+def _not_results(folder: Path) -> str:
+    if not os.path.exists(folder):
+        return f"there is no folder {folder}{did_you_mean(folder)}"
+    if not folder.is_dir():
+        beside = os.path.isfile(folder.parent / MANIFEST)
+        return f"{folder} is a file; name " + (f"its folder, {folder.parent}" if beside else "a result folder")
+    inside = max(folder.glob(f"*/{MANIFEST}"), key=lambda path: path.lstat().st_mtime, default=None)
+    advice = f"name one inside it, such as {inside.parent}" if inside else "name one that holds a report.html"
+    return f"{folder} is not a result folder: it has no {MANIFEST}; {advice}"
 
 
 def job_path(folder: Path, key: str) -> Path:

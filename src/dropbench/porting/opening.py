@@ -72,7 +72,9 @@ def _from_python(file: Path, name: str) -> Any:
         raise UsageError(f"running {file.name} raised {type(error).__name__}: {brief(error)}; {advice}") from None
     if not hasattr(module, name):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
-        raise UsageError(f"{file.name} has no {name!r}; it defines {', '.join(own) or 'no class or function'}")
+        defined = ", ".join(own) or "no class or function"
+        example = f"{file.name}:{own[0] if own else 'model'}"
+        raise UsageError(f"{file.name} has no {name!r}; it defines {defined}. Name the model, as in {example}")
     return getattr(module, name)
 
 

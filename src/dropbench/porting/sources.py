@@ -14,6 +14,7 @@ from pydantic import Field
 from dropbench.errors import UsageError
 from dropbench.execution import store
 from dropbench.frozen import Frozen
+from dropbench.paths import did_you_mean, no_file
 
 FORMS = "give *-symbol.json (MXNet), a .keras or .h5 file (Keras), an .onnx file, or file.py:name (your own code)"
 PACKAGES = {"torch": "torch", "keras": "keras", "tensorflow": "keras", "mxnet": "mxnet", "sklearn": "sklearn"}
@@ -61,13 +62,16 @@ def literal_arguments(text: str) -> tuple[list[Any], dict[str, Any]]:
 
 def parse_source(model: Any, weights: str | Path | None = None) -> Source:
     if weights and not Path(weights).is_file():
-        raise UsageError(f"--weights: there is no file {weights}")
+        if ".py:" in str(weights):
+            raise UsageError(f"--weights takes the file of weights; give {weights} as the model")
+        raise UsageError(f"--weights: {no_file(Path(weights))}")
     weights = str(Path(weights).resolve()) if weights else None
     if not isinstance(model, str | Path):
         kind = model if isinstance(model, type) else type(model)
         packages = [base.__module__.partition(".")[0] for base in kind.__mro__]
         if not (found := [name for name in ("keras", "mxnet", "torch", "sklearn") if name in packages]):
-            raise UsageError(f"a {kind.__name__} is not a PyTorch, Keras 3, MXNet or scikit-learn model")
+            advice = "; load these weights into their model, and give that" if isinstance(model, dict) else ""
+            raise UsageError(f"the {kind.__name__} is not a PyTorch, Keras 3, MXNet or scikit-learn model{advice}")
         return Source(label=kind.__name__, framework=found[0], live=model, weights=weights)
     named = re.fullmatch(r"(.+?\.py):(\w+)\s*(?:\((.*)\))?", str(model), re.DOTALL)
     path, name, arguments = (Path(named[1]), named[2], named[3]) if named else (Path(model), "load", None)
@@ -80,7 +84,7 @@ def parse_source(model: Any, weights: str | Path | None = None) -> Source:
             raise UsageError(f"{model} holds several models; name one, such as {inside[0]}")
         path = next(iter(inside), path)
     if not path.is_file():
-        raise UsageError(f"there is no model at {model}; {FORMS}")
+        raise UsageError(f"there is no model at {model}" + (did_you_mean(path) or f"; {FORMS}"))
     named_file = partial(Source, label=label, path=str(path.resolve()), weights=weights)
     if path.suffix.lower() != ".py":
         return named_file(framework=_of_file(path))

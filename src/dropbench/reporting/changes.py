@@ -18,7 +18,7 @@ TIME_NOISE = 1.25  # two runs on one idle machine differ by less, though the rou
 
 def diff(old: str | Path | Results, new: str | Path | Results) -> pd.DataFrame:
     """A row for each change in versions, settings, defaults, checks, scores or times. `verdict` says if it is worse."""
-    pair = [each if isinstance(each, Results) else Results(each) for each in (old, new)]
+    pair = [Results.of(old), Results.of(new)]
     if _measured(pair[0]).isdisjoint(_measured(pair[1])):
         folders = " and ".join(str(each.folder) for each in pair)
         raise UsageError(f"{folders} share no experiment in one framework; compare two runs of the same command")

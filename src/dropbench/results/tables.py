@@ -14,6 +14,7 @@ from dropbench.execution.store import MEASUREMENTS, JobEntry
 from dropbench.jobs.evaluation import CURVE_COLUMNS
 from dropbench.judge.findings import Check, Status
 from dropbench.network import Array, Weights
+from dropbench.paths import as_path
 from dropbench.results.comparisons import Comparisons
 from dropbench.results.kept import KeptModel, calibration_table
 from dropbench.results.reading import KEYS, Key, Stored
@@ -36,9 +37,13 @@ class Results:
     """What a run found. Each table is computed from the folder when it is first asked for."""
 
     def __init__(self, folder: str | Path) -> None:
-        self.folder = Path(folder)
+        self.folder = as_path(folder, "a result folder")
         self.stored = Stored(self.folder)
         self.manifest = self.stored.manifest
+
+    @staticmethod
+    def of(given: "str | Path | Results") -> "Results":
+        return given if isinstance(given, Results) else Results(given)
 
     def __repr__(self) -> str:
         return f"<Results of {self.manifest.command!r} in {self.folder}: {self.verdict}>"

@@ -11,10 +11,10 @@ import pandas as pd
 import platformdirs
 
 from dropbench.errors import UsageError
-from dropbench.execution.store import write_whole
+from dropbench.execution.store import MANIFEST, write_whole
+from dropbench.paths import as_path
 from dropbench.reporting.exports import csv_text
 from dropbench.results.kept import KeptModel
-from dropbench.results.reading import Stored
 from dropbench.results.tables import Results
 
 
@@ -48,18 +48,24 @@ def predict_for_terminal(
 def _predict(
     results: str | Path | Results, rows: Any, out: str | Path | None, samples: int | None, reading: dict[str, Any]
 ) -> tuple[pd.DataFrame, list[str]]:
+    if _is_result(rows) and not _is_result(results):
+        raise UsageError("give the sweep's folder first, and then the rows to predict")
     if out is not None:
-        _make_room(Path(out), rows)
-    model = KeptModel(results.stored if isinstance(results, Results) else Stored(Path(results)))
+        _make_room(out := as_path(out, "a CSV file"), rows)
+    model = KeptModel(Results.of(results).stored)
     table = model.table(rows, samples, **reading)
     if out is not None:
         try:
-            write_whole(Path(out), csv_text(table))
+            write_whole(out, csv_text(table))
         except OSError as error:
             raise UsageError(f"cannot write {out}: {error.strerror}; choose another --out") from None
         with suppress(OSError):
-            write_whole(_receipt(Path(out)), b"")
+            write_whole(_receipt(out), b"")
     return table, model.notes
+
+
+def _is_result(given: Any) -> bool:
+    return isinstance(given, Results) or (isinstance(given, str | Path) and os.path.isfile(Path(given, MANIFEST)))
 
 
 def _receipt(file: Path) -> Path:
