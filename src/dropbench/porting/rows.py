@@ -11,6 +11,7 @@ import numpy as np
 from dropbench.datasets.tables import read_inputs
 from dropbench.errors import UsageError, brief
 from dropbench.network import Array, Shape
+from dropbench.paths import no_file
 from dropbench.porting.generating import code_limits
 from dropbench.porting.pairing import input_views
 from dropbench.porting.portable import Portable, check_size
@@ -37,6 +38,8 @@ def own_arrays(data: Any) -> dict[str, Array] | None:
     """The arrays that `data` holds, by name. A table has none, as it can only be read once the width is known."""
     if data is None or (isinstance(data, str | Path) and Path(data).suffix.lower() not in (".npy", ".npz")):
         return None
+    if isinstance(data, str | Path) and not Path(data).is_file():
+        raise UsageError(f"--data: {no_file(Path(data))}")
     try:
         if isinstance(data, str | Path):
             data = np.load(data, allow_pickle=False)
