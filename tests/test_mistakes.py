@@ -50,6 +50,7 @@ def status_of(arguments):
         ("port net.kears --to torch", "did you mean net.keras?"),
         ("port net.pt --weights train.py:Net --to torch", "give train.py:Net as the model"),
         ("compare train.py:Net --weights project net.keras", "project is a folder"),
+        ("port net.keras --to torch --data rows.npy", "--data: there is no file rows.npy"),
         ("report reports", "such as reports/first"),
         ("report reports/first/results.csv", "name its folder, reports/first"),
         ("diff reports/first reports/frist", "did you mean reports/first?"),
@@ -82,6 +83,13 @@ def test_a_tilde_is_the_home_folder(small, tmp_path, monkeypatch):
     assert results.folder == dropbench.Results("~/results").folder == tmp_path / "home" / "results"
     assert dropbench.report(results).ok
     assert not Path("~").exists()
+
+
+def test_a_folder_in_use_names_the_script_that_it_holds():
+    Path("idle.py").touch()
+    dropbench.verify("idle.py", out="out")
+    with pytest.raises(dropbench.UsageError, match=r"holds results of idle\.py"):
+        dropbench.verify("train.py", out="out")
 
 
 def test_a_stopped_script_is_not_said_to_be_kept():

@@ -119,6 +119,8 @@ def test_a_sweeps_kept_model_ports(inside, tmp_path):
     table.to_csv("mine.csv", index=False)
     kept = dropbench.sweep("mine.csv", out="swept", quick=True).model
     with warm(inside):
+        with pytest.raises(dropbench.UsageError, match="swept is an input"):
+            dropbench.port("swept", "torch", "swept", overwrite=True)
         results = dropbench.port("swept", "torch", "out", data="mine.csv")
     assert results
     assert "model.transform(rows)" in Path("out/model.py").read_text()
@@ -178,7 +180,11 @@ def test_a_port_does_not_overwrite_the_model_that_it_reads(inside, tmp_path):
         text = Path("out/model.py").read_text()
         with pytest.raises(dropbench.UsageError, match="is an input"):
             dropbench.port("out", "mxnet", "out", overwrite=True)
+        with pytest.raises(dropbench.UsageError, match="holds results of `dropbench port`"):
+            dropbench.compare("net-symbol.json", "out", "out")
+        assert dropbench.compare("net-symbol.json", "out", "out", overwrite=True)
     assert Path("out/model.py").read_text() == text
+    assert Path("out/weights.pt").exists()
 
 
 @pytest.mark.parametrize(

@@ -165,6 +165,8 @@ def begin(
     earlier = read_manifest(folder) if os.path.lexists(folder / MANIFEST) else manifest.replace(jobs=[], data={})
     changed, derived = _changed(folder, files), _derived([manifest.kind, *(job.kind for job in manifest.jobs)])
     read = [Path(path) for path in inputs if os.path.exists(path)]
+    if _is_among(folder, read) and earlier.jobs:
+        raise UsageError(f"{folder} is an input, and these results would replace what it holds; choose another --out")
     for name in (*changed, *derived):
         if _is_among(folder / name, read):
             raise UsageError(f"{folder / name} is an input, and a result would replace it; choose another --out")
@@ -251,7 +253,8 @@ def _difference(earlier: Manifest, now: Manifest, lost: list[JobEntry]) -> str |
         return None
     framework, experiment = job.framework, job.experiment
     differences = {
-        f"of `dropbench {earlier.kind}`": earlier.kind != now.kind and "verify" in (earlier.kind, now.kind),
+        f"of {' and '.join(earlier.scripts)}": bool(earlier.scripts),
+        f"of `{earlier.title}`": earlier.kind != now.kind or earlier.kind in ("port", "compare"),
         "with another seed": earlier.seed != now.seed,
         "with another --quick setting": earlier.quick != now.quick,
         f"for {framework}, which this run lacks": framework not in now.frameworks,

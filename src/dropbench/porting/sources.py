@@ -4,6 +4,7 @@ import ast
 import re
 import zipfile
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -42,7 +43,13 @@ class Source(Frozen):
 
     @property
     def files(self) -> list[str]:
-        return [path for path in (self.path, self.weights) if path]
+        """What it is read from. The model.py of a port loads the weights beside it."""
+        named = [path for path in (self.path, self.weights) if path]
+        if self.path and Path(self.path).name == "model.py":
+            folder = Path(self.path).parent
+            with suppress(UsageError):  # it is not a port
+                named += [str(folder / name) for name in store.read_manifest(folder).files if name not in store.DERIVED]
+        return named
 
 
 def as_typed(model: Any) -> str:
