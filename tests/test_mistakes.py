@@ -92,6 +92,11 @@ def test_a_folder_in_use_names_the_script_that_it_holds():
         dropbench.verify("train.py", out="out")
 
 
+def test_a_folder_named_after_its_experiment_can_be_used_again():
+    for _ in range(2):
+        assert dropbench.verify("circles", out="circles", **FAST)
+
+
 def test_a_stopped_script_is_not_said_to_be_kept():
     Path("slow.py").write_text("import sys, time\nprint('begun', file=sys.stderr, flush=True)\ntime.sleep(60)\n")
     run = subprocess.Popen([*COMMAND, "verify", "slow.py"], stderr=subprocess.PIPE, text=True)

@@ -27,6 +27,7 @@ from dropbench.version import VERSION
 Kind = Literal["run", "verify", "sweep", "port", "compare", "defaults", "time", "script", "scripts"]
 
 MANIFEST = "run.json"
+OF_MODELS = ("port", "compare")
 MEASUREMENTS = ("timing", "defaults")  # jobs that need no checks, and are cheap to do again
 # The files that are derived from every run, and from each kind of job or of run.
 DERIVED = ("results.csv", "checks.csv", "checks.xml", "report.html", "summary.md")
@@ -165,7 +166,7 @@ def begin(
     earlier = read_manifest(folder) if os.path.lexists(folder / MANIFEST) else manifest.replace(jobs=[], data={})
     changed, derived = _changed(folder, files), _derived([manifest.kind, *(job.kind for job in manifest.jobs)])
     read = [Path(path) for path in inputs if os.path.exists(path)]
-    if _is_among(folder, read) and earlier.jobs:
+    if manifest.kind in OF_MODELS and _is_among(folder, read):  # the model is the one that a sweep kept there
         raise UsageError(f"{folder} is an input, and these results would replace what it holds; choose another --out")
     for name in (*changed, *derived):
         if _is_among(folder / name, read):
@@ -254,7 +255,7 @@ def _difference(earlier: Manifest, now: Manifest, lost: list[JobEntry]) -> str |
     framework, experiment = job.framework, job.experiment
     differences = {
         f"of {' and '.join(earlier.scripts)}": bool(earlier.scripts),
-        f"of `{earlier.title}`": earlier.kind != now.kind or earlier.kind in ("port", "compare"),
+        f"of `{earlier.title}`": earlier.kind != now.kind or earlier.kind in OF_MODELS,
         "with another seed": earlier.seed != now.seed,
         "with another --quick setting": earlier.quick != now.quick,
         f"for {framework}, which this run lacks": framework not in now.frameworks,
