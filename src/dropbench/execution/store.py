@@ -18,6 +18,7 @@ from dropbench.frozen import Frozen, explain
 from dropbench.machine import machine
 from dropbench.messages import pack
 from dropbench.network import Task
+from dropbench.paths import did_you_mean
 from dropbench.privacy import scrubbed
 from dropbench.study.data import Dataset, Metric
 from dropbench.study.experiment import Experiment
@@ -26,6 +27,7 @@ from dropbench.version import VERSION
 Kind = Literal["run", "verify", "sweep", "port", "compare", "defaults", "time", "script", "scripts"]
 
 MANIFEST = "run.json"
+OF_MODELS = ("port", "compare")
 MEASUREMENTS = ("timing", "defaults")  # jobs that need no checks, and are cheap to do again
 # The files that are derived from every run, and from each kind of job or of run.
 DERIVED = ("results.csv", "checks.csv", "checks.xml", "report.html", "summary.md")
@@ -100,13 +102,24 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         return Manifest.model_validate(scrubbed(json.loads((folder / MANIFEST).read_bytes())))
     except OSError:
-        raise UsageError(f"{folder} is not a result folder: it has no {MANIFEST}") from None
+        raise UsageError(_not_results(folder)) from None
     except ValidationError as error:
         newer = error.errors()[0]["loc"] == ("format",)
         cause = "a newer dropbench wrote it; upgrade" if newer else explain(error)[:200]
         raise UsageError(f"{folder / MANIFEST} cannot be read: {cause}") from None
     except ValueError as error:
         raise UsageError(f"{folder / MANIFEST} cannot be read: {error}") from None
+
+
+def _not_results(folder: Path) -> str:
+    if not os.path.exists(folder):
+        return f"there is no folder {folder}{did_you_mean(folder)}"
+    if not folder.is_dir():
+        beside = os.path.isfile(folder.parent / MANIFEST)
+        return f"{folder} is a file; name " + (f"its folder, {folder.parent}" if beside else "a result folder")
+    inside = max(folder.glob(f"*/{MANIFEST}"), key=lambda path: path.lstat().st_mtime, default=None)
+    advice = f"name one inside it, such as {inside.parent}" if inside else "name one that holds a report.html"
+    return f"{folder} is not a result folder: it has no {MANIFEST}; {advice}"
 
 
 def job_path(folder: Path, key: str) -> Path:
@@ -153,6 +166,8 @@ def begin(
     earlier = read_manifest(folder) if os.path.lexists(folder / MANIFEST) else manifest.replace(jobs=[], data={})
     changed, derived = _changed(folder, files), _derived([manifest.kind, *(job.kind for job in manifest.jobs)])
     read = [Path(path) for path in inputs if os.path.exists(path)]
+    if manifest.kind in OF_MODELS and _is_among(folder, read):  # the model is the one that a sweep kept there
+        raise UsageError(f"{folder} is an input, and these results would replace what it holds; choose another --out")
     for name in (*changed, *derived):
         if _is_among(folder / name, read):
             raise UsageError(f"{folder / name} is an input, and a result would replace it; choose another --out")
@@ -239,7 +254,8 @@ def _difference(earlier: Manifest, now: Manifest, lost: list[JobEntry]) -> str |
         return None
     framework, experiment = job.framework, job.experiment
     differences = {
-        f"of `dropbench {earlier.kind}`": earlier.kind != now.kind and "verify" in (earlier.kind, now.kind),
+        f"of {' and '.join(earlier.scripts)}": bool(earlier.scripts),
+        f"of `{earlier.title}`": earlier.kind != now.kind or earlier.kind in OF_MODELS,
         "with another seed": earlier.seed != now.seed,
         "with another --quick setting": earlier.quick != now.quick,
         f"for {framework}, which this run lacks": framework not in now.frameworks,
