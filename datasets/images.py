@@ -14,9 +14,9 @@ from rich.console import Console
 from rich.progress import track
 
 from dropbench.errors import UsageError
+from dropbench.execution.folders import write_whole
 from dropbench.execution.frameworks import parse_framework
 from dropbench.execution.pool import Pool
-from dropbench.execution.store import write_whole
 from dropbench.study.data import MAX_CLASSES, Dataset
 from dropbench.study.encoding import Encoding
 from dropbench.study.experiment import Data

@@ -103,3 +103,11 @@ def test_a_stopped_script_is_not_said_to_be_kept():
     assert run.stderr.readline() == "begun\n"
     run.send_signal(signal.SIGTERM)
     assert (run.communicate()[1], run.returncode) == ("dropbench: stopped.\n", 130)
+
+
+def test_a_script_whose_framework_is_missing_names_the_extra(capfd):
+    Path("train.py").write_text("raise ModuleNotFoundError(name='tensorflow')\n")
+    assert status_of("verify train.py") == 2
+    said = capfd.readouterr().err
+    assert "extra [keras]" in said
+    assert "Traceback" not in said

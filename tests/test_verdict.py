@@ -9,7 +9,7 @@ from support import ROOT, SMALL
 
 import dropbench
 from dropbench.cli import main
-from dropbench.execution import store
+from dropbench.execution import folders, store
 from dropbench.judge.findings import judged, skipped
 
 PASS, FAIL = judged("loss", 0, 1), judged("gradients", 2, 1, "this adapter halves its gradients", "do not")
@@ -24,7 +24,7 @@ def folder_with(*jobs, name="out", optional=False):
         for number in range(len(jobs))
     ]
     manifest = store.Manifest(kind="verify", command="dropbench verify", frameworks={"mine": {}}, jobs=entries)
-    with store.claimed(name, "verify") as folder:
+    with folders.claimed(name, "verify") as folder:
         store.begin(folder, manifest, False, {})
         for entry, checks in zip(entries, jobs, strict=True):
             if checks is not None:

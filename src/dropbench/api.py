@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 
 from dropbench.errors import UsageError
-from dropbench.execution import store
+from dropbench.execution import folders, store
 from dropbench.execution.frameworks import FrameworkName, FrameworkNames, installed_frameworks, parse_frameworks
 from dropbench.execution.pool import Pool
 from dropbench.named import ExperimentName, named_experiment
@@ -84,7 +84,7 @@ def defaults(**options: Any) -> Results:
 def report(folder: str | Path | Results, history: str | Path | None = None) -> Results:
     """Redraw a result folder's report and tables, with the history in asv's results folder, if any."""
     results = Results.of(folder)  # before a lock is left in a folder that is not ours
-    with store.claimed(results.folder, "") as claimed:
+    with folders.claimed(results.folder, "") as claimed:
         return write_report(claimed, None if history is None else as_path(history, "asv's results"))
 
 

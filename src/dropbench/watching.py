@@ -15,13 +15,13 @@ from time import sleep
 from typing import TYPE_CHECKING, Any
 
 from dropbench.adapters.compatibility import prepare_mxnet
-from dropbench.errors import UsageError
+from dropbench.errors import UsageError, as_reply
 from dropbench.execution.patches import Patches
 from dropbench.execution.redirect import forbid_other_writes, redirected
 from dropbench.messages import pack
 from dropbench.scripts import places, program
 from dropbench.scripts.conclusion import conclude
-from dropbench.scripts.launch import Order, ScriptOptions
+from dropbench.scripts.launch import EXTRAS, Order, ScriptOptions
 from dropbench.scripts.places import Place
 from dropbench.scripts.recipe import Watched
 from dropbench.scripts.seeds import Seeds
@@ -116,6 +116,11 @@ def run_watched(order: Order, watcher: Watcher) -> Watched:
         except Ended:
             pass
         except BaseException as error:
+            if isinstance(error, ModuleNotFoundError) and (extra := EXTRAS.get(error.name or "")):
+                raise UsageError(
+                    f"the script needs {error.name}, which is not installed; install dropbench with the extra "
+                    f"[{extra}], or name the script's own interpreter with --frameworks {extra}@PYTHON"
+                ) from None
             is_whole = isinstance(error, SystemExit) and not error.code
             if not is_whole:
                 _print_traceback(error)
@@ -160,7 +165,10 @@ def main() -> None:
     with suppress(UsageError):  # only a script that imports MXNet needs it to run
         prepare_mxnet()
     forbid_other_writes([order.saved, order.scratch])
-    watched = run_watched(order, watcher)
+    try:
+        outcome = run_watched(order, watcher).model_dump()
+    except UsageError as error:
+        outcome = as_reply(error)
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     if os.getpid() == process:  # and not a fork that the script made
-        order.outcome.write_bytes(pack(watched.model_dump()))
+        order.outcome.write_bytes(pack(outcome))

@@ -12,8 +12,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, ValidationError
 
 from dropbench.errors import UsageError
-from dropbench.execution.folders import claimed as claimed
-from dropbench.execution.folders import write_whole as write_whole
+from dropbench.execution.folders import write_whole
 from dropbench.frozen import Frozen, explain
 from dropbench.machine import machine
 from dropbench.messages import pack

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dropbench.errors import UsageError
-from dropbench.execution import store
+from dropbench.execution import folders, store
 from dropbench.execution.frameworks import DEFAULT_FRAMEWORKS, FrameworkNames
 from dropbench.judge.findings import Check
 from dropbench.network import Array, Model, Shape
@@ -53,7 +53,7 @@ def port(
         manifest = _manifest("port", arguments, versions | workers.versions([target]), [source, target])
         written = workers.run(target, Write(framework=to, network=network)).files
         names = list(written)
-        with store.claimed(out, "port") as folder:
+        with folders.claimed(out, "port") as folder:
             files = {name: written.pop(name).tobytes() for name in names}
             store.begin(folder, manifest, overwrite, files, _inputs([source], data))
             files.clear()  # the proof needs the memory
@@ -93,7 +93,7 @@ def compare(
         proof = _proof_of_pair(workers, sources, pairing, own_rows)
     notes = [*proof.notes, *model_notes(pairing.a, is_port=False), *model_notes(pairing.b, is_port=False)]
     manifest = _manifest("compare", [as_typed(a), as_typed(b), *_flags(files, data, shapes)], versions, sources)
-    with store.claimed(out, "compare") as folder:
+    with folders.claimed(out, "compare") as folder:
         store.begin(folder, manifest, overwrite, {}, _inputs(sources, data))
         return _finish(folder, manifest, proof.checks, notes, [pairing.a.network.model, pairing.b.network.model])
 

@@ -37,6 +37,8 @@ def quick_note(results: Results) -> str:
         return ""
     if results.manifest.kind == "time":
         return "Quick run: the timed rounds were short, so these times are rough."
+    if results.manifest.kind == "verify":
+        return "Quick run: the experiments were cut to a twentieth of their epochs."
     return "Quick run: training was cut to a twentieth of its epochs, so these are not the experiments' real scores."
 
 

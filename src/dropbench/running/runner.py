@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dropbench.errors import JobError, UsageError
-from dropbench.execution import store
+from dropbench.execution import folders, store
 from dropbench.execution.cluster import Cluster
 from dropbench.execution.frameworks import DEFAULT_FRAMEWORKS, Framework, parse_frameworks
 from dropbench.execution.pool import Pool
@@ -56,7 +56,7 @@ def executed(request: Request) -> Iterator[Path]:
         pool = Cluster(options.scheduler, options.timeout) if options.scheduler else Pool(options.timeout)
         with pool, Bars(options.progress) as bars:
             run = Run(request, pool, bars)
-            folder = claim.enter_context(store.claimed(options.out, request.kind))
+            folder = claim.enter_context(folders.claimed(options.out, request.kind))
             run.carry_out(folder)
         yield folder
 

@@ -11,8 +11,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from dropbench.errors import UsageError
-from dropbench.execution import store
+from dropbench.execution import folders, store
 from dropbench.execution.frameworks import parse_frameworks
+from dropbench.paths import did_you_mean
 from dropbench.reporting.page import write_report
 from dropbench.results.tables import Results
 from dropbench.scripts.comparison import compared
@@ -46,7 +47,7 @@ def _parse(given: dict[str, Any]) -> ScriptOptions:
 def _run(command: str, scripts: list[Path], options: ScriptOptions) -> Results:
     for script in scripts:
         if not os.path.isfile(script) or not os.access(script, os.R_OK):
-            raise UsageError(f"there is no script at {script}")
+            raise UsageError(f"there is no script at {script}{did_you_mean(script)}")
     labels = [script.name for script in scripts]
     if len(set(labels)) < len(labels):
         labels = [f"{label} ({letter})" for label, letter in zip(labels, "AB", strict=True)]
@@ -55,7 +56,7 @@ def _run(command: str, scripts: list[Path], options: ScriptOptions) -> Results:
     words += ["--monte-carlo"] if options.monte_carlo else []
     words += ["--", *map(_without_folders, options.arguments)] if options.arguments else []
     manifest = manifest_for(shlex.join(words), labels)
-    with store.claimed(options.out, command) as folder:
+    with folders.claimed(options.out, command) as folder:
         store.begin(folder, manifest, options.overwrite, {}, inputs=scripts)
         found = [_watch(script, folder, options, len(scripts) > 1) for script in scripts]
         return finish(folder, manifest, found)
@@ -65,7 +66,7 @@ def _run(command: str, scripts: list[Path], options: ScriptOptions) -> Results:
 def unfinished_results(label: str, options: ScriptOptions) -> Iterator[tuple[Results, Callable[[Watched], None]]]:
     """Results that hold no verdict yet, and the function that gives them one."""
     manifest = manifest_for("with dropbench.watch()", [label or "the watched code"])
-    with store.claimed(options.out, "watch") as folder:
+    with folders.claimed(options.out, "watch") as folder:
         store.begin(folder, manifest, options.overwrite, {})
         results = Results(folder)
 

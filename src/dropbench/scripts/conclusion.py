@@ -64,7 +64,8 @@ def _never_trained(watcher: Watcher) -> None:
         watcher.findings.gap("job", cause, fix="dropbench follows a framework's own models and optimizers")
     else:
         cause = "the script never trains: it made no update in PyTorch, Keras (on TensorFlow) or MXNet"
-        watcher.findings.gap("job", cause, fix="if it needs arguments to train, give them after --")
+        fix = "if it needs arguments to train, give them after --; if it is an adapter, give it with --adapter"
+        watcher.findings.gap("job", cause, fix=fix)
 
 
 def _check_weights(watcher: Watcher) -> None:

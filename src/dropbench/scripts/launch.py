@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 from pydantic import Field, PositiveInt
 
-from dropbench.errors import UsageError
+from dropbench.errors import UsageError, raise_any_error
 from dropbench.execution.frameworks import parse_frameworks
 from dropbench.frozen import Frozen
 from dropbench.judge.findings import Check
@@ -23,7 +23,8 @@ from dropbench.scripts.recipe import Watched
 
 IDLE_SECONDS, BUSY_SECONDS = 120.0, 900.0  # without a call of a model: asleep, and at work on something else
 GRACE_SECONDS = 10.0  # for a hung script to say where it is
-IMPORT = re.compile(rb"^\s*(?:import|from)\s+(torch|keras|tensorflow|mxnet)", re.MULTILINE)
+EXTRAS = {"torch": "torch", "keras": "keras", "tensorflow": "keras", "mxnet": "mxnet"}  # that install each module
+IMPORT = re.compile(rf"^\s*(?:import|from)\s+({'|'.join(EXTRAS)})".encode(), re.MULTILINE)
 
 
 class ScriptOptions(Frozen):
@@ -63,7 +64,7 @@ class Order(Frozen):
 def interpreter_for(script: Path, options: ScriptOptions) -> str:
     """That of the framework which the script imports, or of the only one that is named."""
     given = parse_frameworks(options.frameworks)
-    imported = {name.decode().replace("tensorflow", "keras") for name in IMPORT.findall(script.read_bytes())}
+    imported = {EXTRAS[name.decode()] for name in IMPORT.findall(script.read_bytes())}
     fitting = [each for each in given if each.target in imported or (not imported and len(given) == 1)]
     return next((each.python for each in fitting if each.python), sys.executable)
 
@@ -95,7 +96,8 @@ def watch_script(script: Path, saved: Path, options: ScriptOptions, keep_rows: b
                 os.killpg(process.pid, signal.SIGKILL)  # the script's own workers too
             process.wait()
         if order.outcome.exists():
-            return Watched.model_validate(unpack(order.outcome))
+            raise_any_error(outcome := unpack(order.outcome))
+            return Watched.model_validate(outcome)
         if not order.pulse.exists() and python != sys.executable:
             raise UsageError(f"dropbench is not installed for {python}; install it there, with the framework's extra")
     if silence:

@@ -11,7 +11,8 @@ import pandas as pd
 import platformdirs
 
 from dropbench.errors import UsageError
-from dropbench.execution.store import MANIFEST, write_whole
+from dropbench.execution.folders import write_whole
+from dropbench.execution.store import MANIFEST
 from dropbench.paths import as_path
 from dropbench.reporting.exports import csv_text
 from dropbench.results.kept import KeptModel
