@@ -18,11 +18,12 @@ class Gap:
         self.script, self.differences, self.stored = second_script, differences, stored
         self.metric, self.has_own_scores = stored["metric"], "scores" in stored
         first, second = stored.get("scores", stored["retrained"])
-        self.size, self.chance = second - first, CHANCE * stored["spread"]
+        self.size = second - first
+        self.chance = CHANCE * stored["spread"] + 1 / stored["rows"]  # retrainings that agree leave one row in doubt
         self.together, low, high = stored["together"]
         self.doubt = (high - low) / 2
         is_retrained_too = not low <= 0 <= high and self.together * self.size > 0
-        is_large = self.has_own_scores and abs(self.size) > self.chance + 1 / stored["rows"]
+        is_large = self.has_own_scores and abs(self.size) > self.chance
         self.is_real = is_retrained_too or is_large
         self.telling = differences[differences.verdict.isin(["helps", "hurts"])]
 
