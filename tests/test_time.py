@@ -1,5 +1,6 @@
 """`dropbench time`, and that what is said of speed agrees with the table."""
 
+import os
 import re
 from types import SimpleNamespace
 
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 
 import dropbench
 from dropbench.execution.store import JobEntry
+from dropbench.machine import on_one_core
 from dropbench.reporting.speed import speed_answers, times
 from dropbench.reporting.speed_charts import Speed
 from dropbench.results.timings import timing_table
@@ -146,3 +148,10 @@ def test_one_gap_has_one_ratio(rounds):
     assert ((table.ratio_low <= table.ratio) & (table.ratio <= table.ratio_high)).all()
     training = speed_answers(results)[0].details[0]
     assert re.findall(r"[\d.,]+×", training) == list(map(times, sorted(table.ratio)[1:]))
+
+
+def test_a_worker_gets_its_cores_back_after_a_round():
+    before = os.sched_getaffinity(0)
+    with on_one_core():
+        assert len(os.sched_getaffinity(0)) == 1
+    assert os.sched_getaffinity(0) == before

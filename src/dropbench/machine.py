@@ -1,6 +1,10 @@
 """Facts about this machine."""
 
+import os
 import platform
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +22,27 @@ def cores() -> int:
     from joblib import cpu_count  # workers never ask, and so start sooner
 
     return cpu_count()
+
+
+@contextmanager
+def on_one_core() -> Iterator[None]:
+    """Keep all of this process's threads on the core that it is on. Only Linux can."""
+    if sys.platform != "linux":
+        yield
+        return
+    process = psutil.Process()
+    allowed = process.cpu_affinity()
+    _allow_cores(process, [process.cpu_num()])
+    try:
+        yield
+    finally:
+        _allow_cores(process, allowed)
+
+
+def _allow_cores(process: psutil.Process, allowed: list[int]) -> None:
+    for thread in process.threads():
+        with suppress(OSError):  # it has ended
+            os.sched_setaffinity(thread.id, allowed)
 
 
 def peak_memory() -> int:
