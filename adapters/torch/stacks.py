@@ -51,7 +51,7 @@ class SGD(torch.optim.SGD):
         self.step = self._step  # PyTorch wraps the class's own `step` in its hooks
 
     def _step(self) -> None:
-        if not self.state:  # the first step makes the velocities
+        if not self.state:  # the first step makes the velocities, and without momentum there are none
             super().step()
             return
         for group in self.param_groups:

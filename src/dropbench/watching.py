@@ -16,12 +16,13 @@ from typing import TYPE_CHECKING, Any
 
 from dropbench.adapters.compatibility import prepare_mxnet
 from dropbench.errors import UsageError, as_reply
+from dropbench.execution.frameworks import FRAMEWORK_OF_MODULE
 from dropbench.execution.patches import Patches
 from dropbench.execution.redirect import forbid_other_writes, redirected
 from dropbench.messages import pack
 from dropbench.scripts import places, program
 from dropbench.scripts.conclusion import conclude
-from dropbench.scripts.launch import EXTRAS, Order, ScriptOptions
+from dropbench.scripts.launch import Order, ScriptOptions
 from dropbench.scripts.places import Place
 from dropbench.scripts.recipe import Watched
 from dropbench.scripts.seeds import Seeds
@@ -116,7 +117,7 @@ def run_watched(order: Order, watcher: Watcher) -> Watched:
         except Ended:
             pass
         except BaseException as error:
-            if isinstance(error, ModuleNotFoundError) and (extra := EXTRAS.get(error.name or "")):
+            if isinstance(error, ModuleNotFoundError) and (extra := FRAMEWORK_OF_MODULE.get(error.name or "")):
                 raise UsageError(
                     f"the script needs {error.name}, which is not installed; install dropbench with the extra "
                     f"[{extra}], or name the script's own interpreter with --frameworks {extra}@PYTHON"

@@ -15,6 +15,7 @@ from dropbench.frozen import Frozen
 from dropbench.paths import no_file
 
 DEFAULT_FRAMEWORKS = ("torch", "keras", "mxnet")
+FRAMEWORK_OF_MODULE = {"torch": "torch", "keras": "keras", "tensorflow": "keras", "mxnet": "mxnet"}
 FrameworkName = str | Path | type[Adapter]
 FrameworkNames = FrameworkName | Iterable[FrameworkName] | None  # text may list several, as 'a,b'
 

@@ -53,7 +53,6 @@ class Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self.log,
-            pipesize=1 << 20,  # data sets pass in fewer turns
             env=_kernels(framework) | os.environ | ENVIRONMENT,
             start_new_session=True,  # Ctrl-C reaches the parent alone, which then ends its workers
         )

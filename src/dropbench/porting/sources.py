@@ -14,11 +14,12 @@ from pydantic import Field
 
 from dropbench.errors import UsageError
 from dropbench.execution import store
+from dropbench.execution.frameworks import FRAMEWORK_OF_MODULE
 from dropbench.frozen import Frozen
 from dropbench.paths import did_you_mean, no_file
 
 FORMS = "give *-symbol.json (MXNet), a .keras or .h5 file (Keras), an .onnx file, or file.py:name (your own code)"
-PACKAGES = {"torch": "torch", "keras": "keras", "tensorflow": "keras", "mxnet": "mxnet", "sklearn": "sklearn"}
+PACKAGES = FRAMEWORK_OF_MODULE | {"sklearn": "sklearn"}
 BUILT_ON = {"torchvision": "torch", "timm": "torch", "transformers": "torch", "gluoncv": "mxnet"}
 KEPT = "numpy"  # what stands for the framework of the model that a sweep kept
 HDF5 = b"\x89HDF"

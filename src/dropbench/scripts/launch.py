@@ -15,7 +15,7 @@ import psutil
 from pydantic import Field, PositiveInt
 
 from dropbench.errors import UsageError, raise_any_error
-from dropbench.execution.frameworks import parse_frameworks
+from dropbench.execution.frameworks import FRAMEWORK_OF_MODULE, parse_frameworks
 from dropbench.frozen import Frozen
 from dropbench.judge.findings import Check
 from dropbench.messages import unpack
@@ -23,8 +23,7 @@ from dropbench.scripts.recipe import Watched
 
 IDLE_SECONDS, BUSY_SECONDS = 120.0, 900.0  # without a call of a model: asleep, and at work on something else
 GRACE_SECONDS = 10.0  # for a hung script to say where it is
-EXTRAS = {"torch": "torch", "keras": "keras", "tensorflow": "keras", "mxnet": "mxnet"}  # that install each module
-IMPORT = re.compile(rf"^\s*(?:import|from)\s+({'|'.join(EXTRAS)})".encode(), re.MULTILINE)
+IMPORT = re.compile(rf"^\s*(?:import|from)\s+({'|'.join(FRAMEWORK_OF_MODULE)})".encode(), re.MULTILINE)
 
 
 class ScriptOptions(Frozen):
@@ -64,7 +63,7 @@ class Order(Frozen):
 def interpreter_for(script: Path, options: ScriptOptions) -> str:
     """That of the framework which the script imports, or of the only one that is named."""
     given = parse_frameworks(options.frameworks)
-    imported = {EXTRAS[name.decode()] for name in IMPORT.findall(script.read_bytes())}
+    imported = {FRAMEWORK_OF_MODULE[name.decode()] for name in IMPORT.findall(script.read_bytes())}
     fitting = [each for each in given if each.target in imported or (not imported and len(given) == 1)]
     return next((each.python for each in fitting if each.python), sys.executable)
 

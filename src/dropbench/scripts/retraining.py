@@ -1,12 +1,12 @@
 """Trains a recipe again on the recorded rows, in NumPy, several times over."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from dropbench.network import Array, Model, Operation, Weights, optimizers
+from dropbench.network.arrays import spans
 from dropbench.network.losses import one_hot
 from dropbench.network.reference import Reference
 from dropbench.scripts.losses import Goal, Loss, classes_of, row_scores, smoothed
@@ -68,11 +68,8 @@ class Training:
         self.weights = dict(zip(setup.network.shapes, firsts, strict=True))
         self.names = [name for name in setup.network.trained if (use := self.uses[name]) and use.trained]
         self.flat = self._joined(self.weights)
-        start = 0
-        for name in self.names:
-            shape = self.weights[name].shape
-            end = start + math.prod(setup.network.shapes[name])
-            self.weights[name], start = self.flat[:, start:end].reshape(shape), end
+        for name, span in zip(self.names, spans(setup.network.shapes[name] for name in self.names), strict=True):
+            self.weights[name] = self.flat[:, span].reshape(self.weights[name].shape)
         self.l1 = for_each_value(self._trained(), "l1")
         self.clips = clips_of(self._trained())
         self.random = np.random.default_rng([1, *repeats])

@@ -129,7 +129,8 @@ def _all_checks(host: Host, network: Adapter, feed: Feed, judge: Judge) -> list[
     again = _shadow_again(other, judge, [step.batch for step in first])
     if large_batches:
         draws.draw_more(host, other, feed, judge.masks)
-        draws.draw_in_place(host, _lively_weights(feed), feed, judge.masks)
+        if judge.masks.lacking_in_place():
+            draws.draw_in_place(host, _lively_weights(feed), feed, judge.masks)
         for index in judge.masks.lacking():
             for events in draws.draws_alone(host, model, index, feed.mask_seed ^ (8 + index)):
                 judge.masks.add_alone(index, events)
